@@ -1,0 +1,180 @@
+//! `lowbit emit`.
+
+use crate::Result;
+use crate::output::print;
+use lowbit::{
+    Block, DType, Device, Matmul, Operand, Quantized, Scale, ScaleRule, Scheme, Target, Tensor,
+};
+use std::str::FromStr;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Kernel {
+    Cast,
+    Quantize,
+    Dequantize,
+    Matmul,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    kernel: Kernel,
+    /// wgsl, wgsl-cpu, sm_75, sm_80, sm_89, sm_90a, sm_120a, gfx1100, gfx942, gfx950 or gfx1201
+    #[arg(long)]
+    target: Target,
+    /// The scheme of the quantized tensor, or of the weights
+    #[arg(long, default_value = "fp8-row")]
+    scheme: Scheme,
+    /// For matmul, a scheme or a type [default: FP8 like the weights, or bf16 against MX and NVFP4]
+    #[arg(long)]
+    activations: Option<Activations>,
+    /// The format cast to, or the scheme's element [default: the scheme's, in the target's own kind of FP8]
+    #[arg(long, value_name = "FORMAT")]
+    element: Option<DType>,
+    /// floor, ceil, rceil or even
+    #[arg(long)]
+    scale_rule: Option<ScaleRule>,
+    /// The type that is cast or quantized, or that is written by dequantize and matmul [default: f32 for cast, else bf16]
+    #[arg(long)]
+    dtype: Option<DType>,
+    /// The product's shape; the other kernels take an N×K tensor
+    #[arg(long, value_name = "MxNxK", default_value = "4096x4096x4096")]
+    shape: Shape,
+    /// Where the operation runs several kernels, which one, from 1 [default: the main one]
+    #[arg(long)]
+    part: Option<std::num::NonZeroUsize>,
+}
+
+#[derive(Clone, Copy)]
+struct Shape([usize; 3]);
+
+impl FromStr for Shape {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+        let sizes: Option<Vec<usize>> = text
+            .split(['x', 'X', '×'])
+            .map(|size| size.parse().ok().filter(|&size| size > 0))
+            .collect();
+        sizes
+            .and_then(|sizes| sizes.try_into().ok())
+            .map(Self)
+            .ok_or("expected three positive sizes, as in 64x4096x4096")
+    }
+}
+
+/// How the activations of a product are held.
+#[derive(Clone, Copy)]
+pub enum Activations {
+    Plain(DType),
+    In(Scheme),
+}
+
+impl FromStr for Activations {
+    type Err = String;
+
+    fn from_str(name: &str) -> std::result::Result<Self, String> {
+        let plain = name.parse().map(Self::Plain);
+        plain
+            .or_else(|_| name.parse().map(Self::In))
+            .map_err(|error| format!("{error}, or a format such as bf16"))
+    }
+}
+
+/// The scheme of activations that go through an FP8 instruction with weights in `scheme`, if any do.
+pub fn fp8_partner(scheme: Scheme) -> Option<Scheme> {
+    let block = match scheme.block() {
+        Block::Tile { cols, .. } => Block::Tile { rows: 1, cols },
+        other => other,
+    };
+    let fits =
+        scheme.element().bits() == 8 && matches!(scheme.scale(), Scale::F32 | Scale::PowerOfTwo(_));
+    Scheme::new(scheme.element(), block, scheme.scale())
+        .ok()
+        .filter(|_| fits)
+}
+
+/// `scheme`, in FNUZ if that is the FP8 that `target` converts.
+pub fn in_native_fp8(scheme: Scheme, target: Option<Target>) -> Scheme {
+    let fnuz = scheme.element_format().to_fnuz();
+    let native = target.is_some_and(|target| target.converts(fnuz));
+    scheme
+        .with_element(fnuz.into())
+        .ok()
+        .filter(|_| native)
+        .unwrap_or(scheme)
+}
+
+pub fn run(options: &Options) -> Result {
+    let (device, Shape([m, n, k])) = (Device::offline(options.target), options.shape);
+    let default = in_native_fp8(options.scheme, Some(options.target));
+    let element = options.element.unwrap_or(default.element());
+    let scheme = || {
+        options
+            .scale_rule
+            .map_or(Ok(default), |rule| default.with_rule(rule))?
+            .with_element(element)
+    };
+    let dtype = options
+        .dtype
+        .unwrap_or(if matches!(options.kernel, Kernel::Cast) {
+            DType::F32
+        } else {
+            DType::BF16
+        });
+    let quantized = |rows: usize, scheme: Scheme| -> Result<Quantized> {
+        let quantized = device.zeros(DType::BF16, [rows, k])?.quantize(scheme)?;
+        device.take_sources();
+        Ok(quantized)
+    };
+
+    match options.kernel {
+        Kernel::Cast if dtype == element => {
+            return Err(format!(
+                "a cast from {dtype} to {element} runs no kernel; choose another --dtype"
+            )
+            .into());
+        }
+        Kernel::Cast => drop(device.zeros(dtype, [n, k])?.cast(element)?),
+        Kernel::Quantize => drop(device.zeros(dtype, [n, k])?.quantize(scheme()?)?),
+        Kernel::Dequantize => drop(quantized(n, scheme()?)?.dequantize(dtype)?),
+        Kernel::Matmul => {
+            let weights = quantized(n, scheme()?)?;
+            let default = fp8_partner(weights.scheme())
+                .map_or(Activations::Plain(DType::BF16), Activations::In);
+            let multiply = |x: Operand| -> lowbit::Result<Tensor> {
+                Matmul::new(x, &weights).output(dtype).run()
+            };
+            match options.activations.unwrap_or(default) {
+                Activations::Plain(dtype) => multiply((&device.zeros(dtype, [m, k])?).into())?,
+                // Activations follow the weights into FNUZ, as a model for that chip would.
+                Activations::In(scheme) if weights.scheme().element_format().is_fnuz() => {
+                    multiply((&quantized(m, in_native_fp8(scheme, Some(options.target)))?).into())?
+                }
+                Activations::In(scheme) => multiply((&quantized(m, scheme)?).into())?,
+            };
+        }
+    }
+    let sources = device.take_sources();
+    let chosen = match options.part {
+        Some(part) => sources.get(part.get() - 1),
+        // The others prepare for it, or add up after it.
+        None => sources
+            .iter()
+            .rfind(|source| !source.name.starts_with("sum_slices")),
+    };
+    let chosen = chosen.ok_or_else(|| {
+        format!(
+            "--part is past the {} kernels that this runs",
+            sources.len()
+        )
+    })?;
+    if sources.len() > 1 {
+        let names: Vec<_> = sources.iter().map(|source| source.name.as_str()).collect();
+        print(format!(
+            "// This is {}. The operation runs {}; --part chooses one.",
+            chosen.name,
+            names.join(", ")
+        ))?;
+    }
+    print(&chosen.text)
+}

@@ -1,0 +1,101 @@
+//! The `lowbit` command line: arguments and display.
+
+mod cast;
+mod compare;
+mod conform;
+mod devices;
+mod emit;
+mod output;
+
+use clap::{Args, Parser, Subcommand};
+use lowbit::Device;
+use std::io::Write;
+use std::process::ExitCode;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Low-precision compute on every GPU: FP8, FP6 and FP4, with the same bits everywhere.
+#[derive(Parser)]
+#[command(name = "lowbit", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List devices, and which formats and instructions are native on each
+    Devices(devices::Options),
+    /// Quantize a layer in every scheme and multiply it: size, error, speed and the path taken
+    Compare(compare::Options),
+    /// Convert every float tensor of a safetensors file, unscaled, keeping names
+    Cast(cast::Options),
+    /// Run the conformance cases, and fail on any difference
+    Conform(conform::Options),
+    /// Print a kernel's WGSL, CUDA or HIP source; needs no device
+    Emit(emit::Options),
+}
+
+/// The options of every command that runs on a device.
+#[derive(Args)]
+struct Common {
+    /// host, cuda, hip or wgpu, with an optional index as in cuda:1 [default: LOWBIT_DEVICE, or the best there is]
+    #[arg(long)]
+    device: Option<String>,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Common {
+    fn device(&self) -> lowbit::Result<Device> {
+        self.device
+            .as_deref()
+            .map_or_else(Device::auto, Device::parse)
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error)
+            if error.use_stderr()
+                && error.kind()
+                    != clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
+        {
+            let text = error.to_string();
+            let cause: Vec<_> = text
+                .lines()
+                .take_while(|line| !line.is_empty())
+                .map(str::trim)
+                .collect();
+            eprintln!("{}", output::printable(&cause.join(" ")));
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
+    env_logger::Builder::from_env(env_logger::Env::new().filter_or("LOWBIT_LOG", "lowbit=warn"))
+        .format(|out, record| {
+            writeln!(
+                out,
+                "{}: {}",
+                record.level().as_str().to_lowercase(),
+                record.args()
+            )
+        })
+        .init();
+    let outcome = match cli.command {
+        Command::Devices(options) => devices::run(&options),
+        Command::Compare(options) => compare::run(&options),
+        Command::Cast(options) => cast::run(&options),
+        Command::Conform(options) => conform::run(&options),
+        Command::Emit(options) => emit::run(&options),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", output::printable(&error.to_string()));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,419 @@
+//! Products.
+
+use super::quantize::{WIDE, schemes};
+use crate::Suite;
+use crate::check::*;
+use crate::random::Random;
+use crate::reference::{Blocks, Float, Product, error_bound};
+use crate::views::View;
+use lowbit::{DType, Device, Matmul, Operand, Quantized, Scheme, Tensor};
+
+const FP8: [DType; 4] = [DType::E4M3, DType::E5M2, DType::E4M3Fnuz, DType::E5M2Fnuz];
+
+/// How one side of a product is held.
+#[derive(Clone, Copy)]
+pub(crate) enum Held {
+    Plain(DType),
+    In(Scheme),
+}
+
+impl std::fmt::Display for Held {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Plain(dtype) => dtype.fmt(f),
+            Self::In(scheme) => scheme.fmt(f),
+        }
+    }
+}
+
+/// An operand on the device, and the values that it stands for.
+pub(crate) struct Side {
+    plain: Tensor,
+    quantized: Option<Quantized>,
+    values: Vec<f32>,
+}
+
+impl Side {
+    /// Uploads `values`. Quantizing is left to the reference, so that only the product is tested.
+    pub(crate) fn new(
+        device: &Device,
+        values: &[f32],
+        shape: &[usize],
+        held: Held,
+        view: View,
+    ) -> Outcome<Self> {
+        match held {
+            Held::Plain(dtype) => {
+                view.upload(device, values, dtype, shape)
+                    .map(|(plain, values)| Self {
+                        plain,
+                        quantized: None,
+                        values,
+                    })
+            }
+            Held::In(scheme) => {
+                let blocks = Blocks::quantize(values, shape, scheme);
+                let elements: Vec<_> = blocks
+                    .codes
+                    .iter()
+                    .map(|&code| Float::of(scheme.element()).value(code) as f32)
+                    .collect();
+                let (plain, _) = view.upload(device, &elements, scheme.element(), shape)?;
+                let (scales, _) = from_values(
+                    device,
+                    &blocks.scales,
+                    scheme.scale_dtype(),
+                    &scheme.scale_shape(shape),
+                )?;
+                let global = blocks
+                    .global
+                    .map(|global| device.tensor(&[global], [1]))
+                    .transpose()?;
+                let quantized = Some(Quantized::from_parts(
+                    scheme,
+                    &plain,
+                    &scales,
+                    global.as_ref(),
+                )?);
+                Ok(Self {
+                    plain,
+                    quantized,
+                    values: blocks.dequantize(),
+                })
+            }
+        }
+    }
+
+    pub(crate) fn operand(&self) -> Operand<'_> {
+        self.quantized
+            .as_ref()
+            .map_or((&self.plain).into(), Into::into)
+    }
+
+    /// Row `row` of the matrix that a batch's place, in a result of leading shape `batch`, selects.
+    fn row(&self, batch: &[usize], place: usize, row: usize) -> &[f32] {
+        let shape = self.plain.shape();
+        let (height, k) = (self.plain.layout().height(), self.plain.layout().cols());
+        let (mut matrix, mut stride, mut rest) = (0, 1, place);
+        for (&own, &size) in shape.iter().rev().skip(2).zip(batch.iter().rev()) {
+            matrix += rest % size % own * stride;
+            (stride, rest) = (stride * own, rest / size);
+        }
+        &self.values[(matrix * height + row) * k..][..k]
+    }
+}
+
+/// The reference's sums for a result of this shape.
+fn products(x: &Side, w: &Side, shape: &[usize]) -> Vec<Product> {
+    let (m, n) = (x.plain.layout().height(), w.plain.layout().height());
+    let batch = &shape[..shape.len() - x.plain.shape().len().min(2)];
+    let output = |i: usize| {
+        Product::of(
+            x.row(batch, i / n / m, i / n % m),
+            w.row(batch, i / n / m, i % n),
+        )
+    };
+    (0..shape.iter().product()).map(output).collect()
+}
+
+/// Checks that a product is exact.
+pub(crate) fn expect_exact(x: &Side, w: &Side) -> Outcome {
+    let matmul = Matmul::new(x.operand(), w.operand());
+    let result = matmul.run()?;
+    let (actual, path) = (values(&result)?, matmul.path()?);
+    for (i, (actual, expected)) in actual
+        .iter()
+        .zip(products(x, w, result.shape()))
+        .enumerate()
+    {
+        let same =
+            f64::from(*actual) == expected.sum || !actual.is_finite() && !expected.sum.is_finite();
+        ensure!(
+            same,
+            "output {i} of {:?} is {actual}, not {} ({path})",
+            result.shape(),
+            expected.sum
+        );
+    }
+    Ok(())
+}
+
+/// Checks that a product is within the documented bound, and the same when run again.
+fn expect_close(
+    matmul: &Matmul,
+    k: usize,
+    expected: impl FnOnce(&[usize]) -> Vec<Product>,
+) -> Outcome {
+    let (result, path) = (matmul.run()?, matmul.path()?);
+    let (actual, output) = (values(&result)?, Float::of(result.dtype()));
+    for (i, (&actual, expected)) in actual.iter().zip(expected(result.shape())).enumerate() {
+        let slack = error_bound(k, path.short_accumulator) * expected.magnitude;
+        let (low, high) = (
+            output.round(expected.sum - slack),
+            output.round(expected.sum + slack),
+        );
+        ensure!(
+            (low..=high).contains(&f64::from(actual)),
+            "output {i} of {:?} is {actual}, not {} ({path})",
+            result.shape(),
+            expected.sum
+        );
+    }
+    ensure!(
+        codes(&result)? == codes(&matmul.run()?)?,
+        "a second run differs ({path})"
+    );
+    Ok(())
+}
+
+pub(crate) fn add(suite: &mut Suite) {
+    use Held::*;
+    let pairs = FP8
+        .into_iter()
+        .chain(WIDE)
+        .flat_map(|x| FP8.map(|w| (x, w)));
+    for (x, w) in pairs {
+        suite.add(
+            format!("matmul/{x} by {w} is exact on integers"),
+            move |device| integers(device, x, w, &[[37, 70, 272]]),
+        );
+    }
+    for (x, w) in [
+        (DType::E4M3, DType::E4M3),
+        (DType::E5M2, DType::E5M2),
+        (DType::E4M3Fnuz, DType::E5M2Fnuz),
+        (DType::BF16, DType::E5M2),
+    ] {
+        suite.add(format!("matmul/every code of {w} by {x}"), move |device| {
+            every_code(device, x, w)
+        });
+    }
+    let shapes = [
+        [1, 1, 1],
+        [1, 67, 300],
+        [2, 130, 17],
+        [3, 5, 1500],
+        [16, 34, 129],
+        [70, 1, 64],
+        [290, 134, 80],
+        [0, 4, 32],
+        [4, 0, 32],
+        [3, 6, 0],
+    ];
+    for x in [DType::E4M3, DType::BF16] {
+        suite.add(
+            format!("matmul/{x} by e4m3 in ragged and empty shapes"),
+            move |device| integers(device, x, DType::E4M3, &shapes),
+        );
+    }
+    let mut combinations = vec![
+        (Plain(DType::F32), In(Scheme::FP8_BLOCK)),
+        (Plain(DType::F32), In(Scheme::MXFP4)),
+        (Plain(DType::F16), In(Scheme::MXFP6)),
+        (Plain(DType::F16), In(Scheme::FP8_GROUP)),
+        (In(Scheme::FP8_GROUP), In(Scheme::FP8_BLOCK)),
+        (In(Scheme::MXFP8), In(Scheme::MXFP4)),
+        (In(Scheme::FP8_ROW), In(Scheme::NVFP4)),
+    ];
+    combinations.extend(
+        Scheme::PRESETS
+            .iter()
+            .flat_map(|&(_, scheme)| [(Plain(DType::BF16), In(scheme)), (In(scheme), In(scheme))]),
+    );
+    for (x, w) in combinations {
+        suite.add(format!("matmul/{x} by {w}"), move |device| {
+            scaled(device, (&[35, 400], x), (&[134, 400], w), View::Dense)
+        });
+    }
+    for (name, scheme) in Scheme::PRESETS {
+        suite.add(format!("matmul/one row by {name}"), move |device| {
+            scaled(
+                device,
+                (&[704], Plain(DType::BF16)),
+                (&[134, 704], In(scheme)),
+                View::Dense,
+            )
+        });
+    }
+    for (output, held) in WIDE
+        .into_iter()
+        .zip([Scheme::FP8_ROW, Scheme::NVFP4, Scheme::FP8_TENSOR])
+    {
+        suite.add(
+            format!("matmul/alpha, beta and bias into {output}"),
+            move |device| epilogue(device, In(held), output),
+        );
+    }
+    suite.add("matmul/C is not read when beta is zero", unread_c);
+    suite.add("matmul/leading axes broadcast", batches);
+    for seed in 0..8 {
+        suite.add(format!("matmul/random views {seed}"), move |device| {
+            random_views(device, seed)
+        });
+    }
+}
+
+fn integers(device: &Device, x: DType, w: DType, shapes: &[[usize; 3]]) -> Outcome {
+    shapes.iter().try_for_each(|&[m, n, k]| {
+        let mut random = Random::new((m * n + k) as u64);
+        let mut side = |rows, dtype| {
+            // Minus zero is NaN to an FNUZ instruction.
+            let values: Vec<_> = random
+                .integers(rows * k, 7)
+                .iter()
+                .map(|value| value * random.pick(&[1.0, -1.0]))
+                .collect();
+            Side::new(device, &values, &[rows, k], Held::Plain(dtype), View::Dense)
+        };
+        expect_exact(&side(m, x)?, &side(n, w)?)
+    })
+}
+
+/// Each code alone in a row, against a permutation matrix, on either side.
+fn every_code(device: &Device, x: DType, w: DType) -> Outcome {
+    let lone = |i: usize| {
+        if i % 64 == i / 64 * 5 % 64 {
+            Float::of(w).value(i as u32 / 64) as f32
+        } else {
+            0.0
+        }
+    };
+    let codes = Side::new(
+        device,
+        &(0..256 * 64).map(lone).collect::<Vec<_>>(),
+        &[256, 64],
+        Held::Plain(w),
+        View::Dense,
+    )?;
+    let picks: Vec<_> = (0..64 * 64)
+        .map(|i| f32::from(i % 64 == i / 64 * 3 % 64))
+        .collect();
+    let picks = Side::new(device, &picks, &[64, 64], Held::Plain(x), View::Dense)?;
+    expect_exact(&picks, &codes)?;
+    if x.bits() == 8 {
+        expect_exact(&codes, &picks)
+    } else {
+        Ok(())
+    }
+}
+
+/// Values whose blocks and rows differ in size, so that a scale in the wrong place shows.
+fn uneven(random: &mut Random, shape: &[usize]) -> Vec<f32> {
+    let cols = shape[shape.len() - 1];
+    let size = |i: usize| {
+        [1.0, 3.0, 0.3][(i % cols / 16 + i / cols) % 3]
+            * [1.0, 0.2, 2.5][(i % cols / 128 + i / cols / 128) % 3]
+    };
+    random
+        .normals(shape.iter().product())
+        .iter()
+        .enumerate()
+        .map(|(i, value)| value * size(i))
+        .collect()
+}
+
+fn scaled(device: &Device, x: (&[usize], Held), w: (&[usize], Held), view: View) -> Outcome {
+    let mut random = Random::new(8);
+    let mut side = |(shape, held): (&[usize], Held)| {
+        Side::new(device, &uneven(&mut random, shape), shape, held, view)
+    };
+    let (context, k) = (
+        format!("{view:?} {:?} of {} by {:?} of {}", x.0, x.1, w.0, w.1),
+        w.0[w.0.len() - 1],
+    );
+    let (x, w) = (side(x)?, side(w)?);
+    within(
+        context,
+        expect_close(&Matmul::new(x.operand(), w.operand()), k, |shape| {
+            products(&x, &w, shape)
+        }),
+    )
+}
+
+fn epilogue(device: &Device, held: Held, output: DType) -> Outcome {
+    let (mut random, [m, n, k]) = (Random::new(9), [19, 45, 96]);
+    let x = Side::new(
+        device,
+        &uneven(&mut random, &[m, k]),
+        &[m, k],
+        held,
+        View::Dense,
+    )?;
+    let w = Side::new(
+        device,
+        &uneven(&mut random, &[n, k]),
+        &[n, k],
+        held,
+        View::Dense,
+    )?;
+    let (c, c_values) =
+        View::Transposed.upload(device, &random.integers(m * n, 50), output, &[m, n])?;
+    let (bias, bias_values) = from_values(device, &random.integers(n, 50), DType::BF16, &[n])?;
+    let matmul = Matmul::new(x.operand(), w.operand())
+        .alpha(-0.3)
+        .plus(1.7, &c)
+        .bias(&bias)
+        .output(output);
+    expect_close(&matmul, k, |shape| {
+        let finish = |(i, product): (usize, Product)| {
+            let terms = [
+                f64::from(-0.3f32) * product.sum,
+                f64::from(1.7f32) * f64::from(c_values[i]),
+                bias_values[i % n].into(),
+            ];
+            Product {
+                sum: terms.iter().sum(),
+                magnitude: 0.3 * product.magnitude + terms[1].abs() + terms[2].abs(),
+            }
+        };
+        products(&x, &w, shape)
+            .into_iter()
+            .enumerate()
+            .map(finish)
+            .collect()
+    })
+}
+
+fn unread_c(device: &Device) -> Outcome {
+    let (ones, _) = from_values(device, &[1.0; 4 * 32], DType::E4M3, &[4, 32])?;
+    let c = device.tensor(&[f32::NAN; 16], [4, 4])?;
+    expect_values(&Matmul::new(&ones, &ones).plus(0.0, &c).run()?, &[32.0; 16])
+}
+
+fn batches(device: &Device) -> Outcome {
+    let (rows, blocks) = (Held::In(Scheme::FP8_ROW), Held::In(Scheme::FP8_BLOCK));
+    scaled(
+        device,
+        (&[2, 1, 5, 144], rows),
+        (&[3, 130, 144], blocks),
+        View::Dense,
+    )?;
+    scaled(
+        device,
+        (&[3, 7, 144], blocks),
+        (&[1, 10, 144], rows),
+        View::Dense,
+    )?;
+    scaled(
+        device,
+        (&[144], Held::Plain(DType::F32)),
+        (&[2, 3, 6, 144], Held::In(Scheme::MXFP4)),
+        View::Dense,
+    )
+}
+
+fn random_views(device: &Device, seed: u64) -> Outcome {
+    let mut random = Random::new(200 + seed);
+    let [m, n, k] = [random.pick(&[4, 40, 150]), 150, 300].map(|most| 1 + random.below(most));
+    let x = if seed % 2 == 0 {
+        Held::Plain(random.pick(&WIDE))
+    } else {
+        Held::In(random.pick(&schemes()))
+    };
+    scaled(
+        device,
+        (&[m, k], x),
+        (&[n, k], Held::In(random.pick(&schemes()))),
+        View::ALL[1 + seed as usize % 3],
+    )
+}

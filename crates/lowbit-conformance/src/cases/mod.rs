@@ -1,0 +1,7 @@
+//! The cases, by subject.
+
+pub(crate) mod cast;
+pub(crate) mod faults;
+pub(crate) mod limits;
+pub(crate) mod matmul;
+pub(crate) mod quantize;

@@ -1,0 +1,189 @@
+//! Moving data to and from a device, and saying how it differs from what was expected.
+
+use crate::reference::{Blocks, Float};
+use lowbit::{DType, Device, Overflow, Quantized, Tensor};
+use std::fmt;
+
+/// Why a case failed.
+#[derive(Clone, Debug)]
+pub struct Failure(pub String);
+
+/// The result of a case.
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+impl<E: Into<lowbit::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self(error.into().to_string())
+    }
+}
+
+/// Fails with a formatted message unless a condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        match $condition {
+            true => {}
+            false => return Err($crate::Failure(format!($($message)*))),
+        }
+    };
+}
+
+pub(crate) use ensure;
+
+/// Says where a failure happened.
+pub(crate) fn within<T>(context: impl fmt::Display, outcome: Outcome<T>) -> Outcome<T> {
+    outcome.map_err(|failure| Failure(format!("{context}: {failure}")))
+}
+
+/// Uploads codes.
+pub(crate) fn from_codes(
+    device: &Device,
+    codes: &[u32],
+    dtype: DType,
+    shape: &[usize],
+) -> Outcome<Tensor> {
+    Ok(device.tensor_from_bytes(&Float::of(dtype).pack(codes), dtype, shape)?)
+}
+
+/// Uploads values as `dtype`, and gives the values that it really holds.
+pub(crate) fn from_values(
+    device: &Device,
+    values: &[f32],
+    dtype: DType,
+    shape: &[usize],
+) -> Outcome<(Tensor, Vec<f32>)> {
+    if dtype == DType::F32 {
+        return Ok((device.tensor(values, shape)?, values.to_vec()));
+    }
+    let float = Float::of(dtype);
+    let codes: Vec<_> = values
+        .iter()
+        .map(|&value| float.nearest(value.into(), Overflow::NonFinite))
+        .collect();
+    Ok((
+        from_codes(device, &codes, dtype, shape)?,
+        codes.iter().map(|&code| float.value(code) as f32).collect(),
+    ))
+}
+
+/// Downloads codes. Strides are followed here, so that reading runs no kernel of its own.
+pub(crate) fn codes(tensor: &Tensor) -> Outcome<Vec<u32>> {
+    let (layout, float) = (tensor.layout(), Float::of(tensor.dtype()));
+    let mut all = Vec::new();
+    let size = (layout.end() * float.bits as usize).div_ceil(8);
+    tensor
+        .device()
+        .backend()
+        .read(tensor.buffer(), size, &mut |bytes| {
+            all = float.unpack(bytes, layout.end())
+        })?;
+    Ok(indices(layout.shape(), layout.strides(), layout.offset())
+        .into_iter()
+        .map(|index| all[index])
+        .collect())
+}
+
+/// The place of each value of a view, in row-major order.
+pub(crate) fn indices(shape: &[usize], strides: &[usize], offset: usize) -> Vec<usize> {
+    shape
+        .iter()
+        .zip(strides)
+        .fold(vec![offset], |starts, (&size, &stride)| {
+            starts
+                .iter()
+                .flat_map(|start| (0..size).map(move |i| start + i * stride))
+                .collect()
+        })
+}
+
+/// Downloads values.
+pub(crate) fn values(tensor: &Tensor) -> Outcome<Vec<f32>> {
+    let float = Float::of(tensor.dtype());
+    Ok(codes(tensor)?
+        .into_iter()
+        .map(|code| float.value(code) as f32)
+        .collect())
+}
+
+/// Checks a tensor's codes. NaN is compared by class in the wide types, and by code in the rest.
+pub(crate) fn expect_codes(
+    tensor: &Tensor,
+    expected: &[u32],
+    describe: impl Fn(usize) -> String,
+) -> Outcome {
+    let (actual, float) = (codes(tensor)?, Float::of(tensor.dtype()));
+    ensure!(
+        actual.len() == expected.len(),
+        "{} values in place of {}",
+        actual.len(),
+        expected.len()
+    );
+    let same = |a: u32, b: u32| {
+        a == b || float.bits > 8 && float.value(a).is_nan() && float.value(b).is_nan()
+    };
+    let mut wrong = (0..actual.len()).filter(|&i| !same(actual[i], expected[i]));
+    match wrong.next() {
+        None => Ok(()),
+        Some(i) => Err(Failure(format!(
+            "{} gave {} {:#x} in place of {:#x} ({} of {} differ)",
+            describe(i),
+            tensor.dtype(),
+            actual[i],
+            expected[i],
+            1 + wrong.count(),
+            actual.len(),
+        ))),
+    }
+}
+
+/// Checks that a tensor holds the nearest codes to `expected`.
+pub(crate) fn expect_nearest(tensor: &Tensor, expected: &[f32], overflow: Overflow) -> Outcome {
+    let float = Float::of(tensor.dtype());
+    let code = |&value: &f32| match tensor.dtype() {
+        DType::F32 if value.is_finite() => value.to_bits(),
+        _ => float.nearest(value.into(), overflow),
+    };
+    let codes: Vec<_> = expected.iter().map(code).collect();
+    expect_codes(tensor, &codes, |i| {
+        format!(
+            "value {i}, {:e} (bits {:#010x}),",
+            expected[i],
+            expected[i].to_bits()
+        )
+    })
+}
+
+/// Checks that a tensor holds exactly these values.
+pub(crate) fn expect_values(tensor: &Tensor, expected: &[f32]) -> Outcome {
+    expect_nearest(tensor, expected, Overflow::NonFinite)
+}
+
+/// Checks the codes and scales of a quantized tensor.
+pub(crate) fn expect_blocks(actual: &Quantized, expected: &Blocks) -> Outcome {
+    let global = actual.global_scale().map(values).transpose()?;
+    ensure!(
+        global == expected.global.map(|global| vec![global]),
+        "the global scale is {global:?}, not {:?}",
+        expected.global
+    );
+    within("scales", expect_values(actual.scales(), &expected.scales))?;
+    expect_codes(actual.codes(), &expected.codes, |i| {
+        format!("value {i}, over scale {:e},", expected.scale_of(i))
+    })
+}
+
+/// Checks a quantized tensor against the reference's quantization of `values`, in row-major order.
+/// This is how a kernel that fuses quantization with other work is conformed.
+pub fn expect_quantized(actual: &Quantized, values: &[f32]) -> Outcome {
+    expect_blocks(
+        actual,
+        &Blocks::quantize(values, actual.shape(), actual.scheme()),
+    )
+}

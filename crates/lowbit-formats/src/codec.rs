@@ -1,0 +1,149 @@
+//! The codec: between the bits of an f32 and a code of any [`Format`].
+//!
+//! Values travel as bits and every decision is made on integers, because WGSL promises nothing
+//! about NaN, -0, subnormals or the direction of rounding. There are no branches on data, so the
+//! host's loops vectorise.
+
+use crate::{Format, Overflow, Specials, cubecl};
+use cubecl::prelude::*;
+
+/// The sign bit of an f32.
+pub const SIGN: u32 = 0x8000_0000;
+/// The bits of an f32, less its sign.
+pub const MAGNITUDE: u32 = 0x7FFF_FFFF;
+/// The bits of f32 infinity. Larger magnitudes are NaN.
+pub const INFINITY: u32 = 0x7F80_0000;
+/// The bits of the f32 NaN that decoding gives.
+pub const NAN: u32 = 0x7FC0_0000;
+/// The bits of 2^-126, the smallest normal f32.
+pub const MIN_NORMAL: u32 = 0x0080_0000;
+/// The bits of 1.0.
+pub const ONE: u32 = 0x3F80_0000;
+
+/// The bits of the f32 that `code` stands for. Exact. Bits above the code's width are ignored.
+#[cube]
+#[inline(always)]
+pub fn decode(code: u32, #[comptime] format: Format) -> u32 {
+    let magnitude = code & format.magnitude_mask();
+    if !format.is_signed() {
+        // 2^-127 is an f32 subnormal.
+        select(
+            magnitude == 0xFF,
+            NAN,
+            u32::max(magnitude << 23, MIN_NORMAL / 2),
+        )
+    } else if format.exponent_bits == 8 {
+        code << (32 - format.bits())
+    } else {
+        let sign = (code << (32 - format.bits())) & SIGN;
+        let normal = (magnitude << (23 - format.mantissa_bits)) + ((127 - format.bias) << 23);
+        let quantum = comptime![f32::from_bits(
+            (128 - format.bias - format.mantissa_bits) << 23
+        )];
+        let subnormal = (magnitude as f32 * quantum).to_bits();
+        let finite = sign
+            | select(
+                magnitude < (1u32 << format.mantissa_bits),
+                subnormal,
+                normal,
+            );
+        match format.specials {
+            Specials::Ieee => select(magnitude > format.max_code(), finite | INFINITY, finite),
+            Specials::NanOnly => select(magnitude > format.max_code(), NAN, finite),
+            Specials::Fnuz => select(finite == SIGN, NAN, finite),
+            _ => finite,
+        }
+    }
+}
+
+/// The code nearest to the f32 with these bits, ties to even. E8M0 takes the magnitude and rounds
+/// ties up.
+#[cube]
+#[inline(always)]
+pub fn encode(bits: u32, #[comptime] format: Format, #[comptime] overflow: Overflow) -> u32 {
+    let magnitude = bits & MAGNITUDE;
+    let rounded = if format.mantissa_bits == 23 {
+        magnitude
+    } else if !format.is_signed() {
+        (exponent_grid(magnitude) + MIN_NORMAL / 2) >> 23
+    } else {
+        let (fixed, dropped) = align(magnitude, format);
+        shift_to_even(fixed, u32::min(dropped, 31))
+    };
+    finish(bits, rounded, format, overflow)
+}
+
+/// One of the two codes around the f32 with these bits, the farther the less likely. `random` is
+/// 32 uniform bits. A value that the format holds never moves.
+#[cube]
+#[inline(always)]
+pub fn encode_stochastic(
+    bits: u32,
+    random: u32,
+    #[comptime] format: Format,
+    #[comptime] overflow: Overflow,
+) -> u32 {
+    let magnitude = bits & MAGNITUDE;
+    let rounded = if format.mantissa_bits == 23 {
+        magnitude
+    } else if !format.is_signed() {
+        (exponent_grid(magnitude) + (random >> 9)) >> 23
+    } else {
+        let (fixed, dropped) = align(magnitude, format);
+        let kept = u32::min(dropped, 31);
+        ((fixed >> u32::min(dropped - kept, 31)) + (random >> (32u32 - kept))) >> kept
+    };
+    finish(bits, rounded, format, overflow)
+}
+
+/// `value / 2^shift`, to nearest, ties to even. `shift` is from 1 to 31.
+#[cube]
+#[inline(always)]
+pub(crate) fn shift_to_even(value: u32, shift: u32) -> u32 {
+    (value + (MAGNITUDE >> (32u32 - shift)) + ((value >> shift) & 1)) >> shift
+}
+
+/// A magnitude as a fixed-point code, and the number of its fraction bits. A carry out of the
+/// mantissa lands in the exponent, so one addition rounds normals and subnormals alike.
+#[cube]
+#[inline(always)]
+fn align(magnitude: u32, #[comptime] format: Format) -> (u32, u32) {
+    let lowest_normal = 128 - format.bias;
+    let exponent = u32::min(u32::max(magnitude >> 23, 1), lowest_normal);
+    let fixed = magnitude - ((exponent - 1) << 23);
+    (
+        fixed,
+        (23 - format.mantissa_bits + lowest_normal) - exponent,
+    )
+}
+
+/// A magnitude as an E8M0 code with 23 fraction bits. Below 2^-126 the f32 grid is linear.
+#[cube]
+#[inline(always)]
+fn exponent_grid(magnitude: u32) -> u32 {
+    let lowest = MIN_NORMAL / 2;
+    u32::min(magnitude, (u32::max(magnitude, lowest) - lowest) << 1)
+}
+
+/// Applies overflow, sign and NaN to a rounded magnitude.
+#[cube]
+#[inline(always)]
+fn finish(
+    bits: u32,
+    rounded: u32,
+    #[comptime] format: Format,
+    #[comptime] overflow: Overflow,
+) -> u32 {
+    // The code after the largest finite one is infinity, or else NaN.
+    let escapes = comptime![matches!(overflow, Overflow::NonFinite) && format.has_nan()];
+    let magnitude = u32::min(rounded, format.max_code() + escapes as u32);
+    let signed = magnitude | ((bits >> (32 - format.bits())) & format.sign_mask());
+    let code = if format.is_fnuz() {
+        select(magnitude == 0, 0u32, signed)
+    } else if escapes && !format.has_infinity() {
+        select(magnitude == format.nan_code(), magnitude, signed)
+    } else {
+        signed
+    };
+    select((bits & MAGNITUDE) > INFINITY, format.nan_code(), code)
+}

@@ -1,0 +1,319 @@
+//! A quantization scheme as a value: element, block shape and kind of scale.
+
+use crate::dtype::lookup;
+use crate::{DType, Format, UnknownName};
+use std::{fmt, str::FromStr};
+
+/// The values that share one scale. Tiles cover the last two axes, and may overhang them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Block {
+    /// The whole tensor.
+    Tensor,
+    /// Each run along the last axis.
+    Row,
+    /// Each `rows` × `cols` tile.
+    Tile {
+        /// Height of a tile.
+        rows: u32,
+        /// Width of a tile.
+        cols: u32,
+    },
+}
+
+/// How a power-of-two scale follows from a block's amax, with `emax` the element's top exponent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum ScaleRule {
+    /// `⌊log2 amax⌋ − emax`, OCP's rule. The largest values may clip.
+    #[default]
+    Floor,
+    /// `⌈log2 amax⌉ − emax`.
+    Ceil,
+    /// `⌈log2(amax / max)⌉`: the smallest scale that clips nothing.
+    RatioCeil,
+    /// `Floor`, after rounding amax to the element's mantissa width.
+    Even,
+}
+
+/// How a whole-tensor scale `g` combines with a block's `s`. Producers differ, and `s / g` is not
+/// `s · (1 / g)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Global {
+    /// The scale is `s · g`.
+    Multiplies,
+    /// The scale is `s / g`.
+    Divides,
+}
+
+/// What is stored for each block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scale {
+    /// `amax / max`, as an f32.
+    F32,
+    /// A power of two, as an f32.
+    PowerOfTwo(ScaleRule),
+    /// A power of two, as an E8M0 byte.
+    E8M0(ScaleRule),
+    /// An E4M3 byte, relative to one f32 for the whole tensor.
+    E4M3(Global),
+}
+
+/// Why a scheme makes no sense.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SchemeError {
+    /// The element is not FP8, FP6 or FP4.
+    #[error("{0} cannot be a scheme's element: it must be an FP8, FP6 or FP4 format")]
+    Element(DType),
+    /// The tile is outside the supported shapes.
+    #[error(
+        "a block of {rows}x{cols} is not supported: rows must be a power of two up to 128, and columns one from 16 to 128"
+    )]
+    Tile {
+        /// Height of the tile.
+        rows: u32,
+        /// Width of the tile.
+        cols: u32,
+    },
+    /// One-byte scales were asked for with a block that is not part of a row.
+    #[error("{0} scales need blocks of one row and 16 to 128 columns")]
+    ByteScales(DType),
+    /// A rule was given to a scheme whose scales cannot be powers of two.
+    #[error("a scale rule chooses a power of two, and {0} has E4M3 scales")]
+    Rule(Scheme),
+}
+
+/// How a tensor is quantized. The constants are the usual ones; [`Scheme::new`] makes the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scheme {
+    element: DType,
+    block: Block,
+    scale: Scale,
+}
+
+const fn row_tile(cols: u32) -> Block {
+    Block::Tile { rows: 1, cols }
+}
+
+const MX: Scale = Scale::E8M0(ScaleRule::Floor);
+
+impl Scheme {
+    /// E4M3 with one f32 scale.
+    pub const FP8_TENSOR: Self = Self::of(DType::E4M3, Block::Tensor, Scale::F32);
+    /// E4M3 with an f32 scale for each row.
+    pub const FP8_ROW: Self = Self::of(DType::E4M3, Block::Row, Scale::F32);
+    /// E4M3 with an f32 scale for each 1×128.
+    pub const FP8_GROUP: Self = Self::of(DType::E4M3, row_tile(128), Scale::F32);
+    /// E4M3 with an f32 scale for each 128×128.
+    pub const FP8_BLOCK: Self = Self::of(
+        DType::E4M3,
+        Block::Tile {
+            rows: 128,
+            cols: 128,
+        },
+        Scale::F32,
+    );
+    /// E4M3 with an E8M0 scale for each 32.
+    pub const MXFP8: Self = Self::of(DType::E4M3, row_tile(32), MX);
+    /// E2M3 with an E8M0 scale for each 32.
+    pub const MXFP6: Self = Self::of(DType::E2M3, row_tile(32), MX);
+    /// E2M1 with an E8M0 scale for each 32.
+    pub const MXFP4: Self = Self::of(DType::E2M1, row_tile(32), MX);
+    /// E2M1 with an E4M3 scale for each 16, times one f32.
+    pub const NVFP4: Self = Self::of(DType::E2M1, row_tile(16), Scale::E4M3(Global::Multiplies));
+
+    /// The usual schemes, by name.
+    pub const PRESETS: [(&'static str, Self); 8] = [
+        ("fp8-tensor", Self::FP8_TENSOR),
+        ("fp8-row", Self::FP8_ROW),
+        ("fp8-group", Self::FP8_GROUP),
+        ("fp8-block", Self::FP8_BLOCK),
+        ("mxfp8", Self::MXFP8),
+        ("mxfp6", Self::MXFP6),
+        ("mxfp4", Self::MXFP4),
+        ("nvfp4", Self::NVFP4),
+    ];
+
+    const fn of(element: DType, block: Block, scale: Scale) -> Self {
+        Self {
+            element,
+            block,
+            scale,
+        }
+    }
+
+    /// A scheme from its parts, if they make sense together.
+    pub fn new(element: DType, block: Block, scale: Scale) -> Result<Self, SchemeError> {
+        let scheme = Self::of(element.unpacked(), block, scale);
+        if !element.format().is_some_and(Format::is_narrow) {
+            return Err(SchemeError::Element(element));
+        }
+        if let Block::Tile { rows, cols } = block {
+            let fits = |side: u32, least| side.is_power_of_two() && (least..=128).contains(&side);
+            if !fits(rows, 1) || !fits(cols, 16) {
+                return Err(SchemeError::Tile { rows, cols });
+            }
+        }
+        if scheme.scale_dtype() != DType::F32 && !matches!(block, Block::Tile { rows: 1, .. }) {
+            return Err(SchemeError::ByteScales(scheme.scale_dtype()));
+        }
+        Ok(scheme)
+    }
+
+    /// The same blocks and scales, with another element.
+    pub fn with_element(self, element: DType) -> Result<Self, SchemeError> {
+        Self::new(element, self.block, self.scale)
+    }
+
+    /// The same scheme, with scales that are powers of two chosen by `rule`.
+    pub fn with_rule(self, rule: ScaleRule) -> Result<Self, SchemeError> {
+        let scale = match self.scale {
+            Scale::F32 | Scale::PowerOfTwo(_) => Scale::PowerOfTwo(rule),
+            Scale::E8M0(_) => Scale::E8M0(rule),
+            Scale::E4M3(_) => return Err(SchemeError::Rule(self)),
+        };
+        Ok(Self { scale, ..self })
+    }
+
+    /// The type of the codes.
+    pub const fn element(self) -> DType {
+        self.element
+    }
+
+    /// The values that share a scale.
+    pub const fn block(self) -> Block {
+        self.block
+    }
+
+    /// What is stored for each block.
+    #[inline(always)]
+    pub const fn scale(self) -> Scale {
+        self.scale
+    }
+
+    /// The format of the codes.
+    #[inline(always)]
+    pub const fn element_format(self) -> Format {
+        self.element.format().expect("`new` admits only floats")
+    }
+
+    /// The type that quantizing stores scales in.
+    #[inline(always)]
+    pub const fn scale_dtype(self) -> DType {
+        match self.scale {
+            Scale::F32 | Scale::PowerOfTwo(_) => DType::F32,
+            Scale::E8M0(_) => DType::E8M0,
+            Scale::E4M3(_) => DType::E4M3,
+        }
+    }
+
+    /// The format that quantizing stores scales in.
+    #[inline(always)]
+    pub const fn scale_format(self) -> Format {
+        self.scale_dtype().format().expect("scales are floats")
+    }
+
+    /// How the whole-tensor scale applies, if there is one.
+    #[inline(always)]
+    pub const fn global(self) -> Option<Global> {
+        match self.scale {
+            Scale::E4M3(global) => Some(global),
+            _ => None,
+        }
+    }
+
+    /// The rule that chooses scales, if they are powers of two.
+    pub const fn rule(self) -> Option<ScaleRule> {
+        match self.scale {
+            Scale::PowerOfTwo(rule) | Scale::E8M0(rule) => Some(rule),
+            _ => None,
+        }
+    }
+
+    /// The shape of the scales of a tensor of this shape: `[]` for a whole-tensor block, and
+    /// otherwise the tensor's, with its last two axes counted in blocks.
+    pub fn scale_shape(self, shape: &[usize]) -> Vec<usize> {
+        let mut scales = shape.to_vec();
+        match self.block {
+            Block::Tensor => scales.clear(),
+            Block::Row => scales.iter_mut().rev().take(1).for_each(|cols| *cols = 1),
+            Block::Tile { rows, cols } => {
+                for (size, side) in scales.iter_mut().rev().zip([cols, rows]) {
+                    *size = size.div_ceil(side as usize);
+                }
+            }
+        }
+        scales
+    }
+}
+
+impl fmt::Display for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tensor => f.write_str("tensor"),
+            Self::Row => f.write_str("row"),
+            Self::Tile { rows, cols } => write!(f, "{rows}x{cols}"),
+        }
+    }
+}
+
+/// A preset's name, or else the parts, such as `e5m2/1x32/e8m0-ceil`.
+impl fmt::Display for Scheme {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some((name, _)) = Self::PRESETS.iter().find(|(_, preset)| preset == self) {
+            return f.pad(name);
+        }
+        let detail = match (self.rule(), self.global()) {
+            (Some(rule), _) => format!("-{rule}"),
+            (_, Some(Global::Divides)) => "-divided".to_owned(),
+            _ => String::new(),
+        };
+        f.pad(&format!(
+            "{}/{}/{}{detail}",
+            self.element,
+            self.block,
+            self.scale_dtype()
+        ))
+    }
+}
+
+/// Reads a preset's name.
+impl FromStr for Scheme {
+    type Err = UnknownName;
+
+    fn from_str(name: &str) -> Result<Self, UnknownName> {
+        lookup("scheme", name, Self::PRESETS)
+    }
+}
+
+impl ScaleRule {
+    /// Every rule.
+    pub const ALL: [Self; 4] = [Self::Floor, Self::Ceil, Self::RatioCeil, Self::Even];
+
+    /// `floor`, `ceil`, `rceil` or `even`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Floor => "floor",
+            Self::Ceil => "ceil",
+            Self::RatioCeil => "rceil",
+            Self::Even => "even",
+        }
+    }
+}
+
+impl fmt::Display for ScaleRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for ScaleRule {
+    type Err = UnknownName;
+
+    fn from_str(name: &str) -> Result<Self, UnknownName> {
+        lookup(
+            "scale rule",
+            name,
+            Self::ALL.map(|rule| (rule.name(), rule)),
+        )
+    }
+}

@@ -1,0 +1,82 @@
+//! What can go wrong.
+
+use lowbit_formats::{DType, SchemeError, UnknownName};
+
+/// The result of a fallible call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Each message is one line.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Shapes do not fit each other, or the data.
+    #[error("{0}")]
+    Shape(String),
+    /// An operation does not take this element type.
+    #[error("{role} must be {expected}, not {found}")]
+    Type {
+        /// What had the type.
+        role: &'static str,
+        /// What it may be.
+        expected: &'static str,
+        /// What it was.
+        found: DType,
+    },
+    /// A scheme makes no sense.
+    #[error(transparent)]
+    Scheme(#[from] SchemeError),
+    /// Scales do not fit their scheme or their codes.
+    #[error("{0}")]
+    Scales(String),
+    /// A name is not one of the choices.
+    #[error(transparent)]
+    Name(#[from] UnknownName),
+    /// A device that was asked for is not there.
+    #[error("device {name:?} is not available: {reason}")]
+    NoDevice {
+        /// The name asked for.
+        name: String,
+        /// What is missing.
+        reason: String,
+    },
+    /// Operands live on different devices.
+    #[error("operands are on different devices: {0} and {1}")]
+    MixedDevices(String, String),
+    /// The device cannot do this at all.
+    #[error("{device} cannot {action}")]
+    Unsupported {
+        /// The device's name.
+        device: String,
+        /// What was asked of it.
+        action: String,
+    },
+    /// A size is past one of the device's limits.
+    #[error("{size} {what} is past the limit of {limit} on {device}")]
+    TooLarge {
+        /// What was counted, such as "bytes in one buffer".
+        what: &'static str,
+        /// How many there are.
+        size: u128,
+        /// How many there may be.
+        limit: u128,
+        /// The device's name.
+        device: String,
+    },
+    /// The device or its driver reported a failure.
+    #[error("{device} failed: {message}")]
+    Device {
+        /// The device's name.
+        device: String,
+        /// What it reported.
+        message: String,
+    },
+}
+
+/// An [`Error::Shape`], from the arguments of `format!`.
+macro_rules! shape_error {
+    ($($arguments:tt)*) => {
+        $crate::Error::Shape(format!($($arguments)*))
+    };
+}
+
+pub(crate) use shape_error;

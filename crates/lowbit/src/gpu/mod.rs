@@ -1,0 +1,324 @@
+//! The backend for every CubeCL runtime: CUDA, HIP and wgpu. It plans work and launches kernels.
+
+mod arguments;
+mod cast;
+mod matmul;
+mod matmul_plan;
+mod quantize;
+mod self_check;
+
+use crate::backend::*;
+use crate::{Error, Result};
+use cubecl::prelude::{Client, CubeCount, CubeKernel};
+use cubecl::server::{Handle, ServerError};
+use lowbit_formats::Format;
+use lowbit_kernels::isa::Target;
+pub use lowbit_kernels::source::KernelSource;
+use self_check::Verdicts;
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// Buffers are rounded up to this, so that a kernel's last access stays inside.
+const GRANULE: usize = 128;
+/// Kernels index with 32 bits, and need room to overshoot.
+const MAX_VALUES: usize = 1 << 31;
+
+/// Where launches go.
+#[derive(Clone)]
+pub(crate) enum Runtime {
+    Client(Client),
+    /// Nowhere: kernels are lowered and their source is kept.
+    Offline(Arc<Mutex<Vec<KernelSource>>>),
+}
+
+/// Settings that tests change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TestSettings {
+    /// Fills outputs with a pattern first, so that a kernel that writes nothing cannot pass on the
+    /// strength of recycled memory.
+    pub poison_outputs: bool,
+    /// Lowers the limit on cubes along each axis of a dispatch.
+    pub max_cubes_per_axis: Option<u32>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Gpu {
+    pub(crate) runtime: Runtime,
+    pub(crate) target: Target,
+    pub(crate) settings: TestSettings,
+    info: DeviceInfo,
+    /// What the self-checks have found. `None` where there are none to run.
+    verdicts: Option<Arc<Verdicts>>,
+}
+
+/// Launches one of lowbit's kernels on `cubes` cubes of `units` units, without bounds checks.
+macro_rules! launch {
+    ($gpu:expr, $kernel:ident, $cubes:expr, $units:expr, $($argument:expr),* $(,)?) => {{
+        let (count, units) = ($gpu.grid($cubes)?, cubecl::CubeDim::new_1d($units as u32));
+        match &$gpu.runtime {
+            // SAFETY: each kernel keeps to the extents in its arguments, and its loops end with
+            // them. `Tensor::new` checks every layout against its buffer, `Gpu::input` grants wide
+            // accesses only where they fit, and outputs are allocated for the extents passed.
+            $crate::gpu::Runtime::Client(client) => unsafe { $kernel::launch_unchecked(client, count, units, $($argument),*) },
+            $crate::gpu::Runtime::Offline(_) => {
+                let properties = lowbit_kernels::source::offline_properties($gpu.target);
+                $gpu.record(&$kernel::create_dummy_kernel(properties, Default::default(), count, units, $($argument),*))?
+            }
+        }
+    }};
+}
+
+use launch;
+
+impl Gpu {
+    pub(crate) fn new(name: String, client: Client, kind: DeviceKind) -> Self {
+        let properties = client.properties();
+        let target = match kind {
+            DeviceKind::Software => Target::WGSL_CPU,
+            _ => Target::of_fingerprint(&properties.identity.fingerprint),
+        };
+        let info = DeviceInfo {
+            name,
+            model: properties.identity.name.clone(),
+            kind,
+            target: None,
+            conversions: Vec::new(),
+            products: Vec::new(),
+            max_buffer_bytes: properties.memory.max_page_size,
+            memory_id: client.service_id().to_string(),
+        };
+        let target = target.with_shared_bytes(properties.hardware.max_shared_memory_size);
+        let verdicts = target.is_native().then(Arc::default);
+        Self {
+            runtime: Runtime::Client(client),
+            target,
+            settings: TestSettings::default(),
+            info,
+            verdicts,
+        }
+        .retargeted(target)
+    }
+
+    pub(crate) fn offline(target: Target) -> Self {
+        let info = DeviceInfo {
+            name: format!("offline {target}"),
+            model: "no device".into(),
+            kind: DeviceKind::Gpu,
+            target: None,
+            conversions: Vec::new(),
+            products: Vec::new(),
+            max_buffer_bytes: 4 * MAX_VALUES as u64,
+            memory_id: "offline".into(),
+        };
+        Self {
+            runtime: Runtime::Offline(Arc::default()),
+            target,
+            settings: TestSettings::default(),
+            info,
+            verdicts: None,
+        }
+        .retargeted(target)
+    }
+
+    fn retargeted(mut self, target: Target) -> Self {
+        let conversion =
+            |dtype: lowbit_formats::DType| Some((dtype, target.conversion(dtype.format()?)?));
+        let products = [Format::E4M3, Format::E5M2, Format::BF16, Format::F16]
+            .map(|format| target.mma(format, format));
+        self.info.conversions = lowbit_formats::DType::FLOATS
+            .into_iter()
+            .filter_map(conversion)
+            .collect();
+        self.info.products = products
+            .iter()
+            .flatten()
+            .map(ToString::to_string)
+            .chain(["f32 fma".into()])
+            .collect();
+        self.info.target = Some(target);
+        Self { target, ..self }
+    }
+
+    /// The same device, running `target`'s kernels with a model of each instruction.
+    pub(crate) fn modelling(&self, target: Target) -> Self {
+        let mut model = Self {
+            verdicts: None,
+            ..self.clone()
+        };
+        model.info.name = format!("{} as {target}", self.info.name);
+        model.retargeted(
+            target
+                .modelled()
+                .with_shared_bytes(target.shared_bytes().min(self.target.shared_bytes())),
+        )
+    }
+
+    pub(crate) fn client(&self) -> Option<&Client> {
+        match &self.runtime {
+            Runtime::Client(client) => Some(client),
+            Runtime::Offline(_) => None,
+        }
+    }
+
+    fn too_large(&self, what: &'static str, size: usize, limit: u128) -> Error {
+        Error::TooLarge {
+            what,
+            size: size as u128,
+            limit,
+            device: self.info.name.clone(),
+        }
+    }
+
+    fn failure(&self, error: &dyn std::fmt::Display) -> Error {
+        let text = error.to_string();
+        let lines = text
+            .lines()
+            .map(str::trim)
+            .take_while(|line| !line.starts_with("Backtrace"));
+        Error::Device {
+            device: self.info.name.clone(),
+            message: lines.collect::<Vec<_>>().join(" "),
+        }
+    }
+
+    /// Refuses more values than kernels can index.
+    fn check_values(&self, values: usize) -> Result<()> {
+        if values > MAX_VALUES {
+            Err(self.too_large("values in one tensor", values, MAX_VALUES as u128))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The size to allocate for `len` bytes.
+    fn allocation(&self, len: usize) -> Result<usize> {
+        let limit = self.info.max_buffer_bytes;
+        let size = len
+            .max(1)
+            .checked_next_multiple_of(GRANULE)
+            .filter(|&size| size as u64 <= limit);
+        size.ok_or_else(|| self.too_large("bytes in one buffer", len, limit.into()))
+    }
+
+    fn create(&self, size: usize, bytes: impl FnOnce() -> Vec<u8>) -> Buffer {
+        Buffer::new(
+            self.client()
+                .map(|client| client.create(cubecl::bytes::Bytes::from_bytes_vec(bytes()))),
+            size,
+        )
+    }
+
+    /// Memory for a kernel to write `values` values of `format` in.
+    fn output(&self, values: usize, format: Format) -> Result<Buffer> {
+        self.check_values(values)?;
+        let size = self.allocation(crate::tensor::packed_size(values, format.into()))?;
+        if self.settings.poison_outputs {
+            return Ok(self.create(size, || vec![0xFF; size]));
+        }
+        Ok(Buffer::new(
+            self.client().map(|client| client.empty(size)),
+            size,
+        ))
+    }
+
+    /// Folds `cubes` into as many axes as the device needs. There may be a few too many.
+    pub(crate) fn grid(&self, cubes: usize) -> Result<CubeCount> {
+        let (x, y, z) = self.client().map_or((u32::MAX, 1, 1), |client| {
+            client.properties().hardware.max_cube_count
+        });
+        let limit = |limit: u32| {
+            limit
+                .min(self.settings.max_cubes_per_axis.unwrap_or(i32::MAX as u32))
+                .max(1) as usize
+        };
+        let planes = cubes.div_ceil(limit(x)).div_ceil(limit(y));
+        if planes > limit(z) {
+            return Err(self.too_large(
+                "cubes in one dispatch",
+                cubes,
+                limit(x) as u128 * limit(y) as u128 * limit(z) as u128,
+            ));
+        }
+        let rows = cubes.div_ceil(planes).div_ceil(limit(x));
+        Ok(CubeCount::Static(
+            cubes.div_ceil(planes * rows) as u32,
+            rows as u32,
+            planes as u32,
+        ))
+    }
+
+    /// Keeps a kernel's source, if this device is offline.
+    pub(crate) fn record(&self, kernel: &dyn CubeKernel) -> Result<()> {
+        if let Runtime::Offline(sources) = &self.runtime {
+            let source = lowbit_kernels::source::lower(kernel, self.target)
+                .map_err(|error| self.failure(&error))?;
+            sources
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .push(source);
+        }
+        Ok(())
+    }
+
+    fn wait<T>(&self, action: impl FnOnce(&Client) -> Result<T, ServerError>) -> Result<T> {
+        let offline = || Error::Unsupported {
+            device: self.info.name.clone(),
+            action: "run kernels: it only lowers them".into(),
+        };
+        action(self.client().ok_or_else(offline)?).map_err(|error| self.failure(&error))
+    }
+}
+
+/// CubeCL's handle to a buffer. An offline device has none.
+pub(crate) fn handle(buffer: &Buffer) -> Option<Handle> {
+    buffer.memory::<Option<Handle>>()?.clone()
+}
+
+impl Backend for Gpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
+        let size = self.allocation(bytes.len())?;
+        Ok(self.create(size, || {
+            [bytes, &[0; GRANULE][..size - bytes.len()]].concat()
+        }))
+    }
+
+    fn zeros(&self, len: usize) -> Result<Buffer> {
+        let size = self.allocation(len)?;
+        Ok(self.create(size, || vec![0; size]))
+    }
+
+    fn read(&self, buffer: &Buffer, len: usize, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
+        let bytes = self.wait(|client| {
+            let handle = handle(buffer).expect("a tensor is on its own device");
+            client.read_one(
+                handle
+                    .offset_end(buffer.size().saturating_sub(len.next_multiple_of(GRANULE)) as u64),
+            )
+        })?;
+        visit(&bytes[..len]);
+        Ok(())
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.wait(|client| cubecl::future::block_on(client.sync()))
+    }
+
+    fn cast(&self, work: &CastWork) -> Result<Buffer> {
+        cast::cast(self, work)
+    }
+
+    fn quantize(&self, work: &QuantizeWork) -> Result<QuantizeBuffers> {
+        quantize::quantize(self, work)
+    }
+
+    fn matmul(&self, work: &MatmulWork) -> Result<Buffer> {
+        matmul::matmul(self, work)
+    }
+
+    fn matmul_path(&self, work: &MatmulWork) -> Result<MatmulPath> {
+        Ok(matmul_plan::Plan::new(self, work)?.path())
+    }
+}

@@ -1,0 +1,249 @@
+//! Planning and launching the quantizing kernels.
+
+use super::arguments::{Access, seed, words};
+use super::{Gpu, launch};
+use crate::backend::{Buffer, QuantizeBuffers, QuantizeWork, Scaling};
+use crate::{Layout, Result, Tensor};
+use cubecl::prelude::ComptimeOptionArgs;
+use lowbit_formats::{Block, DType, Format};
+use lowbit_kernels::InputLaunch;
+use lowbit_kernels::isa::{Target, arithmetic::Division};
+use lowbit_kernels::packing::{RUN, access_width};
+use lowbit_kernels::quantize::{self as kernels, *};
+
+/// A tensor's patches, and the work that they serve.
+pub(crate) struct Tiling<'a> {
+    gpu: &'a Gpu,
+    work: &'a QuantizeWork<'a>,
+    pub(crate) shape: PatchShape,
+    /// The patches in a row of patches, and in all.
+    across: usize,
+    count: usize,
+}
+
+impl<'a> Tiling<'a> {
+    pub(crate) fn new(gpu: &'a Gpu, work: &'a QuantizeWork<'a>) -> Self {
+        let (layout, target) = (
+            work.input.layout(),
+            gpu.target_for(&[work.input.format(), work.scheme.element_format()]),
+        );
+        let shape = match work.scheme.block() {
+            Block::Tile { rows, cols } => PatchShape::tile(rows as usize, cols as usize, target),
+            Block::Tensor => PatchShape::row(work.pitch.min(PatchShape::STREAMING_COLS), target),
+            Block::Row => PatchShape::row(work.pitch, target),
+        };
+        let across = work.pitch.div_ceil(shape.cols());
+        let bands = layout.rows() / layout.height() * layout.height().div_ceil(shape.rows);
+        Self {
+            gpu,
+            work,
+            shape,
+            across,
+            count: bands * across,
+        }
+    }
+
+    fn target(&self) -> Target {
+        self.shape.target
+    }
+
+    pub(crate) fn cubes(&self) -> usize {
+        self.count.div_ceil(self.shape.per_cube())
+    }
+
+    /// Whether each block is one patch, so that one pass finds its scale and writes its codes.
+    pub(crate) fn holds_blocks(&self) -> bool {
+        match self.work.scheme.block() {
+            Block::Tile { .. } => true,
+            Block::Row => self.across == 1,
+            Block::Tensor => false,
+        }
+    }
+
+    pub(crate) fn input(&self, tensor: &Tensor) -> Result<InputLaunch> {
+        self.gpu
+            .input(tensor, Access::best(tensor, RUN), self.target())
+    }
+
+    fn patches(&self) -> PatchesLaunch {
+        PatchesLaunch::new(
+            self.across,
+            self.work.input.layout().height(),
+            self.count,
+            self.shape,
+        )
+    }
+
+    pub(crate) fn new_codes(&self) -> Result<Buffer> {
+        self.gpu.output(
+            self.work.input.layout().rows() * self.work.pitch,
+            self.work.scheme.element_format(),
+        )
+    }
+
+    pub(crate) fn new_scales(&self) -> Result<Buffer> {
+        self.gpu.output(self.count, self.work.scheme.scale_format())
+    }
+
+    fn codes(&self, codes: &Buffer) -> CodesLaunch {
+        let (work, format) = (self.work, self.work.scheme.element_format());
+        CodesLaunch::new(
+            words(codes, access_width(RUN, format)),
+            work.input.layout().cols(),
+            work.pitch,
+            seed(work.seed),
+            format,
+        )
+    }
+
+    pub(crate) fn quantizer(
+        &self,
+        codes: &Buffer,
+        scales: &Buffer,
+        global: Option<&Tensor>,
+    ) -> Result<QuantizerLaunch> {
+        let global = self.gpu.global(global, self.target())?;
+        Ok(QuantizerLaunch::new(
+            self.patches(),
+            self.codes(codes),
+            words(scales, 1),
+            global,
+            self.work.scheme,
+        ))
+    }
+
+    fn new_partials(&self) -> Result<Buffer> {
+        self.gpu.output(self.cubes(), Format::F32)
+    }
+
+    fn partials(&self, partials: &Buffer, finite_only: bool) -> PartialsLaunch {
+        PartialsLaunch::new(words(partials, 1), self.cubes(), finite_only)
+    }
+
+    /// Reads the input once, for the amax of each cube's patches.
+    fn partial_amax(&self, finite_only: bool) -> Result<Buffer> {
+        let (partials, input) = (self.new_partials()?, self.input(self.work.input)?);
+        launch!(
+            self.gpu,
+            partial_amax,
+            self.cubes(),
+            self.shape.units(),
+            input,
+            self.patches(),
+            self.partials(&partials, finite_only)
+        );
+        Ok(partials)
+    }
+
+    /// Reduces the partial maxima to an f32 tensor of this shape.
+    fn finish(&self, partials: &Buffer, shape: Vec<usize>, purpose: AmaxUse) -> Result<Tensor> {
+        let layout = Layout::dense(shape)?;
+        let (groups, output) = (layout.len(), self.gpu.output(layout.len(), Format::F32)?);
+        launch!(
+            self.gpu,
+            finish_amax,
+            groups,
+            FINISH_UNITS,
+            words(partials, 1),
+            words(&output, 1),
+            groups,
+            self.cubes() / groups,
+            purpose,
+            self.target()
+        );
+        self.work.input.sibling(output, DType::F32, layout)
+    }
+
+    /// The whole-tensor scale, if the scheme has one.
+    pub(super) fn global_scale(&self) -> Result<Option<Tensor>> {
+        let scheme = self.work.scheme;
+        // Wide patches read faster than the scheme's own.
+        let flat = QuantizeWork {
+            scheme: lowbit_formats::Scheme::FP8_TENSOR,
+            ..self.work.clone()
+        };
+        let wide = Tiling::new(self.gpu, &flat);
+        scheme
+            .global()
+            .map(|_| wide.finish(&wide.partial_amax(true)?, vec![], AmaxUse::Global(scheme)))
+            .transpose()
+    }
+
+    /// The scales of blocks that span several patches.
+    fn reduced_scales(&self) -> Result<Scaling> {
+        let scheme = self.work.scheme;
+        let scales = self.finish(
+            &self.partial_amax(false)?,
+            scheme.scale_shape(self.work.input.shape()),
+            AmaxUse::Scale(scheme),
+        )?;
+        Ok(Scaling {
+            scales,
+            block: scheme.block(),
+            global: None,
+        })
+    }
+}
+
+pub(super) fn quantize(gpu: &Gpu, work: &QuantizeWork) -> Result<QuantizeBuffers> {
+    let tiling = Tiling::new(gpu, work);
+    let (cubes, units, input) = (
+        tiling.cubes(),
+        tiling.shape.units(),
+        tiling.input(work.input)?,
+    );
+    let codes = tiling.new_codes()?;
+    let partials = work.amax.then(|| tiling.new_partials()).transpose()?;
+    let amax: ComptimeOptionArgs<Partials> = partials
+        .as_ref()
+        .map(|partials| tiling.partials(partials, false))
+        .into();
+
+    let (scales, global) = if work.given.is_none() && tiling.holds_blocks() {
+        use kernels::quantize as kernel;
+        let (scales, global) = (tiling.new_scales()?, tiling.global_scale()?);
+        launch!(
+            gpu,
+            kernel,
+            cubes,
+            units,
+            input,
+            tiling.quantizer(&codes, &scales, global.as_ref())?,
+            amax
+        );
+        (Some(scales), global.map(|global| global.buffer().clone()))
+    } else {
+        let (scaling, division) = match work.given {
+            Some(given) => (given.clone(), Division::Any),
+            None => (tiling.reduced_scales()?, Division::Bounded),
+        };
+        let scales = gpu.scales(&scaling, work.input, tiling.target())?;
+        launch!(
+            gpu,
+            encode_with_scales,
+            cubes,
+            units,
+            input,
+            tiling.patches(),
+            scales,
+            tiling.codes(&codes),
+            amax,
+            division
+        );
+        (
+            work.given
+                .is_none()
+                .then(|| scaling.scales.buffer().clone()),
+            None,
+        )
+    };
+    let amax = partials
+        .map(|partials| tiling.finish(&partials, vec![], AmaxUse::Amax))
+        .transpose()?;
+    Ok(QuantizeBuffers {
+        codes,
+        scales,
+        global,
+        amax: amax.map(|amax| amax.buffer().clone()),
+    })
+}

@@ -1,0 +1,241 @@
+//! Multiplying on the host. A panel of activations is decoded once; weights are decoded a few rows
+//! at a time into L1, and used there by every row of the panel.
+
+use super::bits::CHUNK;
+use super::dot::{Dots, LANES, Rows, WEIGHT_ROWS};
+use super::lanes::{self, Encoding};
+use super::memory::Memory;
+use super::reader::{Reader, ScaleReader};
+use super::{Lanes, TASK};
+use crate::Result;
+use crate::backend::{Buffer, Factor, MatmulWork};
+use crate::layout::locate;
+use crate::tensor::packed_size;
+use lowbit_formats::{Format, Overflow};
+use rayon::prelude::*;
+
+/// The most rows and columns of the output that one task computes.
+pub(super) const TILE: (usize, usize) = (128, 16 * WEIGHT_ROWS);
+/// The values of activations that stay in L2 while weights stream past.
+const RESIDENT: usize = 1 << 17;
+
+struct Side<'a> {
+    factor: &'a Factor,
+    codes: Reader<'a>,
+    inner: Option<ScaleReader<'a>>,
+    outer: Option<ScaleReader<'a>>,
+}
+
+impl<'a> Side<'a> {
+    fn new(factor: &'a Factor) -> Self {
+        let reader = |scaling: &'a Option<_>| {
+            scaling
+                .as_ref()
+                .map(|scaling| ScaleReader::new(scaling, &factor.codes))
+        };
+        Self {
+            factor,
+            codes: Reader::new(&factor.codes),
+            inner: reader(&factor.inner),
+            outer: reader(&factor.outer),
+        }
+    }
+
+    /// Fills `out`, of at most [`CHUNK`], with a row's scaled values from `col` on, and then zeros.
+    fn values(&self, row: usize, col: usize, out: &mut [u32]) {
+        let (inside, padding) =
+            out.split_at_mut(out.len().min(self.factor.codes.layout().cols() - col));
+        self.codes.values(row, col, inside);
+        self.inner
+            .iter()
+            .for_each(|scales| scales.apply(row, col, inside));
+        padding.fill(0);
+    }
+
+    fn outer_scale(&self, row: usize) -> f32 {
+        let mut scale = [1.0f32.to_bits()];
+        self.outer
+            .iter()
+            .for_each(|scales| scales.read(row, 0, &mut scale));
+        f32::from_bits(scale[0])
+    }
+}
+
+/// Decoded rows of activations.
+struct Panel<'a> {
+    rows: Rows<'a>,
+    height: usize,
+    /// The first row, in the activations and in the output, and the batch's first row of weights.
+    x_first: usize,
+    output_first: usize,
+    w_first: usize,
+}
+
+struct Job<'a> {
+    work: &'a MatmulWork,
+    x: Side<'a>,
+    w: Side<'a>,
+    addends: Vec<(Reader<'a>, f32)>,
+    /// K, in whole vectors.
+    k: usize,
+}
+
+pub(super) fn matmul(work: &MatmulWork) -> Result<Buffer> {
+    let addends = work
+        .addends
+        .iter()
+        .map(|(tensor, factor)| (Reader::new(tensor), *factor))
+        .collect();
+    let job = Job {
+        work,
+        x: Side::new(&work.x),
+        w: Side::new(&work.w),
+        addends,
+        k: work.k.next_multiple_of(LANES),
+    };
+    let row_bytes = packed_size(work.pitch(), work.output);
+    let mut output = Memory::new((work.batches * work.m).saturating_mul(row_bytes))?;
+    // Long rows make shorter panels, to bound the memory that each thread takes.
+    let height = (16 * RESIDENT / job.k).clamp(4, TILE.0);
+    output
+        .par_chunks_mut(work.m * row_bytes)
+        .enumerate()
+        .try_for_each(|(batch, output)| {
+            let panels = output.par_chunks_mut(height * row_bytes).enumerate();
+            panels.try_for_each(|(panel, output)| job.panel(batch, panel * height, output))
+        })?;
+    Ok(output.into())
+}
+
+impl Job<'_> {
+    /// Computes the rows of a batch's output from `top` on.
+    fn panel(&self, batch: usize, top: usize, output: &mut [u8]) -> Result<()> {
+        let work = self.work;
+        let row_bytes = packed_size(work.pitch(), work.output);
+        let (height, x_first) = (
+            output.len() / row_bytes,
+            locate(&work.x.batches, batch) + top,
+        );
+        // One more vector keeps rows of a power of two from sharing cache sets.
+        let pitch = self.k + LANES;
+        let mut memory = Memory::new(4 * (height * pitch + LANES))?;
+        let decoded: &mut [u32] = bytemuck::cast_slice_mut(&mut memory);
+        let skip = decoded.as_ptr().align_offset(4 * LANES).min(LANES);
+        let decoded = &mut decoded[skip..][..height * pitch];
+        decoded
+            .par_chunks_mut(pitch)
+            .with_min_len(TASK.div_ceil(pitch))
+            .enumerate()
+            .for_each(|(row, out)| {
+                for (chunk, out) in out[..self.k].chunks_mut(CHUNK).enumerate() {
+                    self.x.values(x_first + row, chunk * CHUNK, out);
+                }
+            });
+        let rows = Rows {
+            values: bytemuck::cast_slice(decoded),
+            pitch,
+        };
+        let panel = Panel {
+            rows,
+            height,
+            x_first,
+            output_first: batch * work.m + top,
+            w_first: locate(&work.w.batches, batch),
+        };
+
+        let mut tiles: Vec<Vec<&mut [u8]>> = (0..work.n.div_ceil(TILE.1))
+            .map(|_| Vec::with_capacity(height))
+            .collect();
+        for row in output.chunks_mut(row_bytes) {
+            for (tile, piece) in tiles
+                .iter_mut()
+                .zip(row.chunks_mut(packed_size(TILE.1, work.output)))
+            {
+                tile.push(piece);
+            }
+        }
+        let per_task = (8 * TASK).div_ceil(height * TILE.1 * self.k);
+        tiles
+            .into_par_iter()
+            .enumerate()
+            .with_min_len(per_task)
+            .for_each(|(tile, output)| {
+                let left = tile * TILE.1;
+                let width = TILE.1.min(work.n - left);
+                self.finish(&panel, left, width, &self.sums(&panel, left, width), output);
+            });
+        Ok(())
+    }
+
+    /// The sums of a tile, as `[group of weight rows][row]`.
+    fn sums(&self, panel: &Panel, left: usize, width: usize) -> Vec<[f32; WEIGHT_ROWS]> {
+        #[repr(align(64))]
+        struct Weights([[u32; CHUNK + LANES]; WEIGHT_ROWS]);
+        let mut weights = Weights([[0; CHUNK + LANES]; WEIGHT_ROWS]);
+        let mut sums = vec![[0.0; WEIGHT_ROWS]; width.div_ceil(WEIGHT_ROWS) * panel.height];
+        let span = (RESIDENT / panel.height).next_multiple_of(CHUNK);
+        for start in (0..self.k).step_by(span) {
+            for (group, sums) in sums.chunks_mut(panel.height).enumerate() {
+                for col in (start..self.k.min(start + span)).step_by(CHUNK) {
+                    let len = CHUNK.min(self.k - col);
+                    for (row, out) in (group * WEIGHT_ROWS..width).zip(&mut weights.0) {
+                        self.w
+                            .values(panel.w_first + left + row, col, &mut out[..len]);
+                    }
+                    let x = Rows {
+                        values: &panel.rows.values[col..],
+                        ..panel.rows
+                    };
+                    let w = Rows {
+                        values: bytemuck::cast_slice(weights.0.as_flattened()),
+                        pitch: CHUNK + LANES,
+                    };
+                    pulp::Arch::new().dispatch(Dots { x, w, len, sums });
+                }
+            }
+        }
+        sums
+    }
+
+    /// Scales a tile's sums, adds the addends, and writes its rows.
+    fn finish(
+        &self,
+        panel: &Panel,
+        left: usize,
+        width: usize,
+        sums: &[[f32; WEIGHT_ROWS]],
+        output: Vec<&mut [u8]>,
+    ) {
+        let w_scales: Vec<_> = (0..width)
+            .map(|col| self.w.outer_scale(panel.w_first + left + col))
+            .collect();
+        let format = self.work.output.format().unwrap_or(Format::F32);
+        let (mut values, mut added) = ([0.0; TILE.1], Lanes::new());
+        for (row, output) in output.into_iter().enumerate() {
+            let (values, x_scale) = (
+                &mut values[..width],
+                self.x.outer_scale(panel.x_first + row),
+            );
+            for (col, (value, w_scale)) in values.iter_mut().zip(&w_scales).enumerate() {
+                *value = sums[col / WEIGHT_ROWS * panel.height + row][col % WEIGHT_ROWS]
+                    * w_scale
+                    * x_scale
+                    * self.work.alpha;
+            }
+            for (reader, factor) in &self.addends {
+                reader.values(panel.output_first + row, left, &mut added.0[..width]);
+                values
+                    .iter_mut()
+                    .zip(&added.0)
+                    .for_each(|(value, &added)| *value += factor * f32::from_bits(added));
+            }
+            lanes::encode(
+                bytemuck::cast_slice(values),
+                format,
+                Encoding::Nearest(Overflow::NonFinite),
+                0,
+                output,
+            );
+        }
+    }
+}

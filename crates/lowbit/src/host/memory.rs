@@ -1,0 +1,123 @@
+//! The host's buffers.
+
+use crate::backend::Buffer;
+use crate::{Error, Result, Tensor};
+use memmap2::MmapMut;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Mutex, PoisonError};
+
+/// From this size on, memory is mapped in huge pages and kept for reuse. Faulting in fresh pages
+/// costs more than converting the values that fill them.
+const LARGE: usize = 1 << 20;
+const HUGE_PAGE: usize = 2 << 20;
+/// The most memory that is kept for reuse.
+const POOL_BYTES: usize = 128 << 20;
+
+static POOL: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
+
+/// Bytes that are aligned for any element type. New ones hold nothing in particular.
+pub(super) struct Memory {
+    storage: Storage,
+    len: usize,
+}
+
+enum Storage {
+    Heap(Vec<u32>),
+    Mapped(MmapMut),
+}
+
+impl Memory {
+    pub(super) fn new(len: usize) -> Result<Self> {
+        if len < LARGE {
+            return Ok(Self {
+                storage: Storage::Heap(vec![0; len.div_ceil(4)]),
+                len,
+            });
+        }
+        let size = len.checked_next_multiple_of(HUGE_PAGE).unwrap_or(len);
+        let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
+        let reused = pool
+            .iter()
+            .rposition(|map| map.len() == size)
+            .map(|index| pool.remove(index));
+        drop(pool);
+        let map = reused
+            .map_or_else(|| map(size), Ok)
+            .map_err(|error| Error::Device {
+                device: "host".into(),
+                message: format!("cannot allocate {len} bytes: {error}"),
+            })?;
+        Ok(Self {
+            storage: Storage::Mapped(map),
+            len,
+        })
+    }
+
+    pub(super) fn of(bytes: &[u8]) -> Result<Self> {
+        let mut memory = Self::new(bytes.len())?;
+        memory.copy_from_slice(bytes);
+        Ok(memory)
+    }
+}
+
+fn map(size: usize) -> std::io::Result<MmapMut> {
+    let map = MmapMut::map_anon(size)?;
+    // Only advice: without huge pages the memory is just slower to fault in.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise(memmap2::Advice::HugePage);
+    Ok(map)
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if let Storage::Mapped(map) =
+            std::mem::replace(&mut self.storage, Storage::Heap(Vec::new()))
+            && map.len() <= POOL_BYTES
+        {
+            let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
+            pool.push(map);
+            while pool.iter().map(|map| map.len()).sum::<usize>() > POOL_BYTES {
+                drop(pool.remove(0));
+            }
+        }
+    }
+}
+
+impl Deref for Memory {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &self.storage {
+            Storage::Heap(words) => &bytemuck::cast_slice(words)[..self.len],
+            Storage::Mapped(map) => &map[..self.len],
+        }
+    }
+}
+
+impl DerefMut for Memory {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match &mut self.storage {
+            Storage::Heap(words) => &mut bytemuck::cast_slice_mut(words)[..self.len],
+            Storage::Mapped(map) => &mut map[..self.len],
+        }
+    }
+}
+
+impl From<Memory> for Buffer {
+    fn from(memory: Memory) -> Self {
+        let len = memory.len;
+        Buffer::new(memory, len)
+    }
+}
+
+/// The bytes of a buffer that the host made.
+pub(super) fn buffer_bytes(buffer: &Buffer) -> &[u8] {
+    buffer
+        .memory::<Memory>()
+        .expect("operands were checked to be on the host")
+}
+
+/// The whole buffer of a tensor on the host.
+pub(super) fn bytes(tensor: &Tensor) -> &[u8] {
+    buffer_bytes(tensor.buffer())
+}

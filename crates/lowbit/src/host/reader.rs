@@ -1,0 +1,130 @@
+//! Reading strided tensors and their scales, a piece of a row at a time.
+
+use super::bits::CHUNK;
+use super::lanes::{self, vectorised};
+use super::memory::bytes;
+use crate::Tensor;
+use crate::backend::Scaling;
+use crate::layout::locate;
+use lowbit_formats::{Block, Format, Global, codec, exact::Floats, scale::block_scale};
+use lowbit_kernels::packing::RUN;
+
+/// A tensor as rows. Floats are read as the bits of an f32.
+pub(super) struct Reader<'a> {
+    bytes: &'a [u8],
+    format: Format,
+    offset: usize,
+    row_axes: Vec<(usize, usize)>,
+    col_stride: usize,
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(tensor: &'a Tensor) -> Self {
+        let layout = tensor.layout();
+        Self {
+            bytes: bytes(tensor),
+            format: tensor.format(),
+            offset: layout.offset(),
+            row_axes: layout.row_axes(),
+            col_stride: layout.col_stride(),
+        }
+    }
+
+    fn index(&self, row: usize, col: usize) -> usize {
+        self.offset + locate(&self.row_axes, row) + col * self.col_stride
+    }
+
+    /// Fills `out`, of at most [`CHUNK`], with the values of a row from `col` on.
+    pub(super) fn values(&self, row: usize, col: usize, out: &mut [u32]) {
+        lanes::decode(
+            self.bytes,
+            self.format,
+            self.index(row, col),
+            self.col_stride,
+            out,
+        );
+    }
+
+    /// The same, for codes as they are.
+    pub(super) fn codes(&self, row: usize, col: usize, out: &mut [u32]) {
+        lanes::codes(
+            self.bytes,
+            self.format,
+            self.index(row, col),
+            self.col_stride,
+            out,
+        );
+    }
+
+    pub(super) fn value(&self, row: usize, col: usize) -> u32 {
+        codec::decode(
+            super::bits::code(self.bytes, self.format.bits(), self.index(row, col)),
+            self.format,
+        )
+    }
+}
+
+/// The width of a block. One that spans a row is as wide as any row.
+pub(super) fn block_width(block: Block) -> usize {
+    match block {
+        Block::Tile { cols, .. } => cols as usize,
+        Block::Tensor | Block::Row => usize::MAX,
+    }
+}
+
+/// Scales, by the position of the values that they multiply.
+pub(super) struct ScaleReader<'a> {
+    stored: Reader<'a>,
+    global: Option<(u32, Global)>,
+    block: Block,
+    height: usize,
+}
+
+impl<'a> ScaleReader<'a> {
+    pub(super) fn new(scaling: &'a Scaling, codes: &Tensor) -> Self {
+        let global = scaling
+            .global
+            .as_ref()
+            .map(|(global, convention)| (Reader::new(global).value(0, 0), *convention));
+        Self {
+            stored: Reader::new(&scaling.scales),
+            global,
+            block: scaling.block,
+            height: codes.layout().height(),
+        }
+    }
+
+    /// Fills `out` with the scales of a row's blocks from number `first` on.
+    pub(super) fn read(&self, row: usize, first: usize, out: &mut [u32]) {
+        let row = match self.block {
+            Block::Tensor => 0,
+            Block::Row | Block::Tile { rows: 1, .. } => row,
+            Block::Tile { rows, .. } => {
+                row / self.height * self.height.div_ceil(rows as usize)
+                    + row % self.height / rows as usize
+            }
+        };
+        for (i, out) in out.chunks_mut(CHUNK).enumerate() {
+            self.stored.values(row, first + i * CHUNK, out);
+        }
+        if let Some((global, convention)) = self.global {
+            vectorised!(for scale in out {
+                *scale = block_scale(*scale, global, Some(convention), Floats::Ieee);
+            });
+        }
+    }
+
+    /// Multiplies at most [`CHUNK`] values, which lie in a row from `col` on, by their scales.
+    pub(super) fn apply(&self, row: usize, col: usize, values: &mut [u32]) {
+        let width = block_width(self.block);
+        let (head, rest) = values.split_at_mut(((width - col % width) % width).min(values.len()));
+        let mut scales = [0; CHUNK / RUN];
+        for (values, first) in [(head, col / width), (rest, col.div_ceil(width))] {
+            if !values.is_empty() {
+                let scales = &mut scales[..values.len().div_ceil(width)];
+                self.read(row, first, scales);
+                lanes::multiply(values, width, scales);
+            }
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Low-precision compute on every GPU: FP8, FP6 and FP4 casts, quantization and matmul, with the
+//! same bits on CUDA, HIP, WebGPU and the host.
+//!
+//! ```
+//! use lowbit::{Device, Scheme};
+//!
+//! let device = Device::auto()?;
+//! let weights = device.tensor(&[0.5f32; 4 * 64], [4, 64])?.quantize(Scheme::MXFP4)?;
+//! let y = device.tensor(&[2.0f32; 64], [1, 64])?.matmul(&weights)?;
+//! assert_eq!(y.to_vec::<f32>()?, [64.0; 4]);
+//! # Ok::<(), lowbit::Error>(())
+//! ```
+
+pub mod backend;
+mod device;
+mod error;
+mod gpu;
+mod host;
+mod layout;
+mod ops;
+mod quantized;
+mod tensor;
+
+pub use backend::{DeviceInfo, DeviceKind, MatmulPath};
+pub use device::{Device, UnusedDriver, unused_drivers};
+pub use error::{Error, Result};
+pub use gpu::{KernelSource, TestSettings};
+pub use layout::Layout;
+pub use lowbit_formats::{
+    Block, DType, E2M1, E2M1x2, E2M3, E3M2, E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, E8M0, Element, Format,
+    Global, Overflow, PtxType, Scale, ScaleRule, Scheme, SchemeError, Storable, UnknownName, bf16,
+    f16,
+};
+pub use lowbit_kernels::isa::{Language, Target};
+pub use ops::{Cast, Matmul, Operand, Quantize};
+pub use quantized::Quantized;
+pub use tensor::Tensor;
+pub use {cubecl, lowbit_formats as formats};

@@ -1,0 +1,99 @@
+//! Converting values, with no scale.
+
+use crate::backend::CastWork;
+use crate::{Error, Layout, Result, Tensor};
+use lowbit_formats::{DType, Overflow};
+
+/// A cast with options. [`Tensor::cast`] is the short way.
+#[derive(Clone, Debug)]
+#[must_use = "nothing happens until `run`"]
+pub struct Cast<'a> {
+    input: &'a Tensor,
+    to: DType,
+    overflow: Overflow,
+    seed: Option<u64>,
+}
+
+impl<'a> Cast<'a> {
+    /// Rounds to nearest, ties to even, and saturates.
+    pub fn new(input: &'a Tensor, to: DType) -> Self {
+        Self {
+            input,
+            to: to.unpacked(),
+            overflow: Overflow::Saturate,
+            seed: None,
+        }
+    }
+
+    /// Chooses what overflow gives.
+    pub fn overflow(self, overflow: Overflow) -> Self {
+        Self { overflow, ..self }
+    }
+
+    /// Rounds stochastically, by a function of `seed` and each value's row-major index.
+    pub fn stochastic(self, seed: u64) -> Self {
+        Self {
+            seed: Some(seed),
+            ..self
+        }
+    }
+
+    /// Casts, into a dense tensor.
+    pub fn run(self) -> Result<Tensor> {
+        let Self { input, to, .. } = self;
+        let from = input.check_float("the input of a cast")?;
+        let format = to.format().ok_or(Error::Type {
+            role: "the result of a cast",
+            expected: "a float type",
+            found: to,
+        })?;
+        if input.dtype() == to {
+            return input.contiguous();
+        }
+        // Nothing overflows a type that holds every value, so infinity stays what it is.
+        let (overflow, seed) = if format.holds(from) {
+            (Overflow::NonFinite, None)
+        } else {
+            (self.overflow, self.seed)
+        };
+        CastWork {
+            input,
+            scaling: None,
+            to,
+            overflow: Some(overflow),
+            seed,
+            pitch: input.layout().cols(),
+        }
+        .run()
+    }
+}
+
+impl Tensor {
+    /// The nearest values of another type, saturating. See [`Cast`] for the options.
+    pub fn cast(&self, to: DType) -> Result<Tensor> {
+        Cast::new(self, to).run()
+    }
+}
+
+impl CastWork<'_> {
+    pub(crate) fn run(self) -> Result<Tensor> {
+        let (input, backend) = (self.input, self.input.device().backend());
+        let layout = Layout::pitched(input.shape().to_vec(), self.pitch)?.zero_padded(self.pitch);
+        let buffer = if input.is_empty() {
+            backend.zeros(0)?
+        } else if self.scaling.is_none()
+            && self.pitch == input.layout().cols()
+            && input.layout().is_dense()
+        {
+            // Rows mean nothing here, and one long row has no ragged ends.
+            backend.cast(&CastWork {
+                input: &input.reshape([input.len()])?,
+                pitch: input.len(),
+                ..self
+            })?
+        } else {
+            backend.cast(&self)?
+        };
+        input.sibling(buffer, self.to, layout)
+    }
+}

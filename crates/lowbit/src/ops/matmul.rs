@@ -1,0 +1,300 @@
+//! Multiplying.
+
+use super::check_wide;
+use crate::backend::{Factor, MatmulPath, MatmulWork, Scaling};
+use crate::error::shape_error;
+use crate::layout::merge;
+use crate::{Error, Layout, Quantized, Result, Tensor};
+use lowbit_formats::{Block, DType, Global};
+use lowbit_kernels::packing::RUN;
+
+/// One side of a product: a reference to a [`Tensor`] of any signed float type, or to a
+/// [`Quantized`].
+#[derive(Clone, Copy, Debug)]
+pub struct Operand<'a> {
+    codes: &'a Tensor,
+    scaling: Option<&'a Scaling>,
+}
+
+impl<'a> From<&'a Tensor> for Operand<'a> {
+    fn from(codes: &'a Tensor) -> Self {
+        Self {
+            codes,
+            scaling: None,
+        }
+    }
+}
+
+impl<'a> From<&'a Quantized> for Operand<'a> {
+    fn from(quantized: &'a Quantized) -> Self {
+        Self {
+            codes: &quantized.codes,
+            scaling: Some(&quantized.scaling),
+        }
+    }
+}
+
+/// `D = alpha·A·Bᵀ + beta·C + bias`, with A `[..., M, K]` and B `[..., N, K]`. Leading axes
+/// broadcast, and A may be a single row `[K]`. [`Tensor::matmul`] is the short way.
+///
+/// Sums are taken in f32, in the same order on every run. Overflow gives infinity.
+#[derive(Clone, Debug)]
+#[must_use = "nothing happens until `run`"]
+pub struct Matmul<'a> {
+    a: Operand<'a>,
+    b: Operand<'a>,
+    alpha: f32,
+    c: Option<(&'a Tensor, f32)>,
+    bias: Option<&'a Tensor>,
+    output: DType,
+}
+
+impl<'a> Matmul<'a> {
+    /// `A·Bᵀ`, in f32.
+    pub fn new(a: impl Into<Operand<'a>>, b: impl Into<Operand<'a>>) -> Self {
+        Self {
+            a: a.into(),
+            b: b.into(),
+            alpha: 1.0,
+            c: None,
+            bias: None,
+            output: DType::F32,
+        }
+    }
+
+    /// Multiplies the product by `alpha`.
+    pub fn alpha(self, alpha: f32) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// Adds `beta·C`, where C broadcasts to the result. With a `beta` of zero, C is not read.
+    pub fn plus(self, beta: f32, c: &'a Tensor) -> Self {
+        Self {
+            c: Some((c, beta)),
+            ..self
+        }
+    }
+
+    /// Adds a bias of shape `[N]` to every row.
+    pub fn bias(self, bias: &'a Tensor) -> Self {
+        Self {
+            bias: Some(bias),
+            ..self
+        }
+    }
+
+    /// Chooses the result's type: f32, f16 or bf16.
+    pub fn output(self, output: DType) -> Self {
+        Self { output, ..self }
+    }
+
+    /// Multiplies.
+    pub fn run(&self) -> Result<Tensor> {
+        let (work, shape) = self.work()?;
+        let backend = self.a.codes.device().backend();
+        let layout = Layout::pitched(shape, work.pitch())?;
+        let buffer = if layout.is_empty() {
+            backend.zeros(0)?
+        } else {
+            backend.matmul(&work)?
+        };
+        self.a.codes.sibling(buffer, self.output, layout)
+    }
+
+    /// The kernel and instruction that [`Matmul::run`] takes.
+    pub fn path(&self) -> Result<MatmulPath> {
+        let (work, _) = self.work()?;
+        let work = MatmulWork {
+            batches: work.batches.max(1),
+            m: work.m.max(1),
+            n: work.n.max(1),
+            ..work
+        };
+        self.a.codes.device().backend().matmul_path(&work)
+    }
+
+    /// The validated work, and the shape of its result.
+    fn work(&self) -> Result<(MatmulWork, Vec<usize>)> {
+        let (a, b) = (self.a.codes, self.b.codes);
+        a.check_signed("A")?;
+        b.check_signed("B")?;
+        a.check_beside(b)?;
+        check_wide("the result of matmul", self.output)?;
+        let Shapes {
+            batch,
+            m,
+            n,
+            k,
+            result,
+        } = Shapes::of(a.shape(), b.shape())?;
+
+        if let Some(bias) = self.bias.filter(|bias| bias.shape() != [n]) {
+            return Err(shape_error!(
+                "the bias has shape {:?}, but N is {n}",
+                bias.shape()
+            ));
+        }
+        let mut addends = Vec::new();
+        for (tensor, factor) in self.c.into_iter().chain(self.bias.map(|bias| (bias, 1.0))) {
+            tensor.check_signed("C and the bias")?;
+            a.check_beside(tensor)?;
+            let spread = tensor.broadcast(&result).map_err(|_| {
+                shape_error!(
+                    "C has shape {:?}, but the result has {result:?}",
+                    tensor.shape()
+                )
+            })?;
+            addends.extend((factor != 0.0).then_some((spread, factor)));
+        }
+
+        let (x, w) = (self.a.factor(&batch)?, self.b.factor(&batch)?);
+        let batches = batch.iter().product::<usize>();
+        // Against one matrix of weights, a batch of activations is one tall matrix.
+        let (batches, m) = if b.layout().rows() == n {
+            (1, batches * m)
+        } else {
+            (batches, m)
+        };
+        let k = if k == 0 { RUN } else { k };
+        Ok((
+            MatmulWork {
+                x,
+                w,
+                batches,
+                m,
+                n,
+                k,
+                alpha: self.alpha,
+                addends,
+                output: self.output,
+            },
+            result,
+        ))
+    }
+}
+
+struct Shapes {
+    batch: Vec<usize>,
+    m: usize,
+    n: usize,
+    k: usize,
+    result: Vec<usize>,
+}
+
+impl Shapes {
+    fn of(a: &[usize], b: &[usize]) -> Result<Self> {
+        let refuse = |why: &str| shape_error!("cannot multiply A {a:?} by B {b:?}: {why}");
+        let ([a_rows @ .., k], [b_batch @ .., n, b_k]) = (a, b) else {
+            return Err(refuse("A must be [..., M, K] and B [..., N, K]"));
+        };
+        if k != b_k {
+            return Err(refuse(&format!("their last axes, K, are {k} and {b_k}")));
+        }
+        let (m, a_batch) = a_rows
+            .split_last()
+            .map_or((None, &[][..]), |(&m, batch)| (Some(m), batch));
+        let rank = a_batch.len().max(b_batch.len());
+        let size = |batch: &[usize], axis: usize| {
+            (axis + batch.len())
+                .checked_sub(rank)
+                .map_or(1, |axis| batch[axis])
+        };
+        let broadcast = |axis| match (size(a_batch, axis), size(b_batch, axis)) {
+            (1, other) | (other, 1) => Ok(other),
+            (left, right) if left == right => Ok(left),
+            _ => Err(refuse("their leading axes do not broadcast")),
+        };
+        let batch = (0..rank).map(broadcast).collect::<Result<Vec<_>>>()?;
+        let result: Vec<_> = batch.iter().copied().chain(m).chain([*n]).collect();
+        Layout::dense(result.clone())?;
+        Ok(Self {
+            batch,
+            m: m.unwrap_or(1),
+            n: *n,
+            k: *k,
+            result,
+        })
+    }
+}
+
+impl Operand<'_> {
+    fn factor(self, batch: &[usize]) -> Result<Factor> {
+        let (shape, height) = (self.codes.shape(), self.codes.layout().height());
+        // The layout of row numbers: broadcasting it says where each batch's rows start.
+        let rows = Layout::dense([&shape[..shape.len().saturating_sub(2)], &[height]].concat())?;
+        let rows = rows.broadcast(&[batch, &[height]].concat())?;
+        let batches = merge(
+            batch
+                .iter()
+                .copied()
+                .zip(rows.strides().iter().copied())
+                .rev(),
+        );
+
+        if self.codes.layout().cols() == 0 {
+            // An empty sum is a sum of zeros.
+            let zeros = self.codes.device().zeros(DType::F32, [RUN])?;
+            let codes = zeros.broadcast(&[self.codes.layout().rows(), RUN])?;
+            return Ok(Factor {
+                codes,
+                inner: None,
+                outer: None,
+                batches,
+            });
+        }
+        let (inner, outer) = match self.scaling {
+            Some(
+                scaling @ Scaling {
+                    block: Block::Tile { .. },
+                    ..
+                },
+            ) => (
+                Some(Scaling {
+                    global: None,
+                    ..scaling.clone()
+                }),
+                scaling.global.as_ref().map(global_as_scaling).transpose()?,
+            ),
+            scaling => (None, scaling.cloned()),
+        };
+        Ok(Factor {
+            codes: self.codes.aligned()?,
+            inner,
+            outer,
+            batches,
+        })
+    }
+}
+
+/// A whole-tensor scale as the scaling of a whole-tensor block.
+fn global_as_scaling((global, convention): &(Tensor, Global)) -> Result<Scaling, Error> {
+    Ok(match convention {
+        Global::Multiplies => Scaling {
+            scales: global.clone(),
+            block: Block::Tensor,
+            global: None,
+        },
+        Global::Divides => {
+            let one = global.device().tensor(&[1.0f32], [])?;
+            Scaling {
+                scales: one,
+                block: Block::Tensor,
+                global: Some((global.clone(), Global::Divides)),
+            }
+        }
+    })
+}
+
+impl Tensor {
+    /// `self · weightsᵀ`, in f32. See [`Matmul`] for the options.
+    pub fn matmul<'a>(&'a self, weights: impl Into<Operand<'a>>) -> Result<Tensor> {
+        Matmul::new(self, weights).run()
+    }
+}
+
+impl Quantized {
+    /// `self · weightsᵀ`, in f32. See [`Matmul`] for the options.
+    pub fn matmul<'a>(&'a self, weights: impl Into<Operand<'a>>) -> Result<Tensor> {
+        Matmul::new(self, weights).run()
+    }
+}

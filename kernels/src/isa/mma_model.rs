@@ -1,0 +1,180 @@
+//! A model of the matrix instructions, written from the vendors' register layouts and not from the
+//! geometry that kernels use: the PTX manual's fragment figures for `mma.m16n8k16` and
+//! `mma.m16n8k32`, and AMD's Matrix Instruction Calculator for CDNA 3 and RDNA 4.
+//!
+//! Lanes publish their registers in shared memory, and each then computes its own part of D.
+
+use super::mma::{Family, Fragments, Mma, w_word, x_word};
+use cubecl::prelude::*;
+use lowbit_formats::codec::{self, INFINITY, SIGN};
+
+/// The fraction bits that a short accumulator keeps, below its largest term.
+const SHORT_BITS: u32 = 13;
+
+impl Fragments {
+    fn x_registers(self) -> usize {
+        self.mma.x_strips() * self.mma.row_registers()
+    }
+
+    /// The shared memory that the model takes for each call.
+    pub fn model_bytes(self) -> usize {
+        4 * self.units * (self.x_registers() + self.w_strips * self.mma.row_registers())
+    }
+
+    /// An upper bound on the loop iterations that the model runs for each call.
+    pub fn model_iterations(self) -> usize {
+        let words = self.mma.groups() * self.mma.row_registers();
+        self.steps() * (2 + self.outputs() * (2 + 2 * (words + 1)))
+    }
+}
+
+/// The row and column of D that a lane holds in a register.
+#[cube]
+fn d_element(lane: usize, register: usize, #[comptime] mma: Mma) -> (usize, usize) {
+    match mma.family {
+        Family::MmaSync => (lane / 4 + register / 2 * 8, lane % 4 * 2 + register % 2),
+        Family::Mfma => (lane / 16 * 4 + register, lane % 16),
+        Family::Wmma => (lane / 16 * 8 + register, lane % 16),
+    }
+}
+
+/// The lane and register that hold word `word` along K of a row of A.
+#[cube]
+fn a_place(row: usize, word: usize, #[comptime] mma: Mma) -> (usize, usize) {
+    match mma.family {
+        Family::MmaSync => (row % 8 * 4 + word % 4, word / 4 * 2 + row / 8),
+        Family::Mfma => (word / 2 * 16 + row, word % 2),
+        Family::Wmma => (word / 2 % 2 * 16 + row, word / 4 * 2 + word % 2),
+    }
+}
+
+/// The lane and register that hold word `word` along K of a column of B.
+#[cube]
+fn b_place(column: usize, word: usize, #[comptime] mma: Mma) -> (usize, usize) {
+    match mma.family {
+        Family::MmaSync => (column * 4 + word % 4, word / 4),
+        _ => a_place(column, word, mma),
+    }
+}
+
+/// The products of one word along K, for one element of D.
+#[cube]
+fn products(
+    registers: &[u32],
+    strip: usize,
+    register: usize,
+    word: usize,
+    #[comptime] shape: Fragments,
+) -> Array<f32> {
+    let mma = shape.mma;
+    let lane = UNIT_POS as usize % mma.wave();
+    let (row, column) = d_element(lane, register, mma);
+    let (a, b) = (a_place(row, word, mma), b_place(column, word, mma));
+    let (x, w) = if comptime![mma.family == Family::MmaSync] {
+        (a, b)
+    } else {
+        (b, a)
+    };
+    let wave_start = UNIT_POS as usize - lane;
+    let w_register = strip * mma.row_registers() + w.1 + shape.x_registers();
+    let x_codes = registers[x.1 * shape.units + wave_start + x.0];
+    let w_codes = registers[w_register * shape.units + wave_start + w.0];
+
+    let bits = mma.x.bits();
+    let mut products = Array::<f32>::new(4usize);
+    #[unroll]
+    for i in 0..32 / bits {
+        let x_value = f32::from_bits(codec::decode(x_codes >> (i * bits), mma.x));
+        products[i as usize] =
+            x_value * f32::from_bits(codec::decode(w_codes >> (i * bits), mma.w));
+    }
+    products
+}
+
+/// `value`, less the bits that lie more than [`SHORT_BITS`] below the binade `top`.
+#[cube]
+fn truncate(value: f32, top: u32) -> f32 {
+    let bits = value.to_bits();
+    let dropped = ((top - (bits & INFINITY)) >> 23) + (23 - SHORT_BITS);
+    let kept = select(dropped > 23, SIGN, u32::MAX << u32::min(dropped, 23));
+    f32::from_bits(select(top == INFINITY, bits, bits & kept))
+}
+
+/// One element of D.
+#[cube]
+fn accumulate(
+    before: f32,
+    registers: &[u32],
+    strip: usize,
+    register: usize,
+    #[comptime] shape: Fragments,
+) -> f32 {
+    let words = shape.mma.groups() * shape.mma.row_registers();
+    let short = shape.mma.has_short_accumulator();
+    let mut top = before.to_bits() & INFINITY;
+    let mut sum = before;
+    if short {
+        for word in 0..words {
+            let terms = products(registers, strip, register, word, shape);
+            #[unroll]
+            for i in 0..4usize {
+                top = u32::max(top, terms[i].to_bits() & INFINITY);
+            }
+        }
+        sum = truncate(before, top);
+    }
+    for word in 0..words {
+        let terms = products(registers, strip, register, word, shape);
+        #[unroll]
+        for i in 0..4usize {
+            sum += if short {
+                truncate(terms[i], top)
+            } else {
+                terms[i]
+            };
+        }
+    }
+    if short {
+        truncate(sum, sum.to_bits() & INFINITY)
+    } else {
+        sum
+    }
+}
+
+/// The software body of [`super::mma::multiply`].
+#[cube]
+pub(super) fn multiply(
+    x: &Array<u32>,
+    w: &Array<u32>,
+    sums: &mut Array<f32>,
+    #[comptime] shape: Fragments,
+) {
+    let mut registers = Shared::<[u32]>::new_slice(shape.model_bytes() / 4);
+    let unit = UNIT_POS as usize;
+    let per_strip = shape.mma.x_strips() * shape.mma.sums();
+    for step in 0..shape.steps() {
+        #[unroll]
+        for register in 0..shape.x_registers() {
+            registers[unit + register * shape.units] = x[x_word(step, register, shape)];
+        }
+        #[unroll]
+        for strip in 0..shape.w_strips {
+            #[unroll]
+            for register in 0..shape.mma.row_registers() {
+                let slot = shape.x_registers() + strip * shape.mma.row_registers() + register;
+                registers[unit + slot * shape.units] = w[w_word(step, strip, register, shape)];
+            }
+        }
+        sync_cube();
+        for output in 0..shape.outputs() {
+            sums[output] = accumulate(
+                sums[output],
+                &registers,
+                output / per_strip,
+                output % per_strip,
+                shape,
+            );
+        }
+        sync_cube();
+    }
+}

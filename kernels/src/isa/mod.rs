@@ -1,0 +1,16 @@
+//! The only code that knows vendors. Each hardware operation is one `#[cube]` function with a CUDA
+//! spelling, a HIP spelling and a software body, chosen by a comptime [`Target`].
+
+mod amd;
+pub mod arithmetic;
+pub mod convert;
+pub mod copy;
+mod float_codec;
+pub mod mma;
+mod mma_model;
+mod native;
+mod ptx;
+mod target;
+pub mod team;
+
+pub use target::{Language, Target};

@@ -1,0 +1,130 @@
+//! An IR op that carries C++ text, which is how kernels reach instructions that CubeCL lacks.
+//! In the text, `@0@`, `@1@` and so on stand for the operands.
+
+use cubecl::ir::{
+    Scope,
+    interfaces::side_effects::{MemoryEffect, MemoryEffectsOp},
+    prelude::*,
+};
+use cubecl::{intrinsic, prelude::*};
+use cubecl_cpp::{
+    shared::{CppValue, OpToCPP},
+    target::Shared as AnyCpp,
+};
+use pliron::{builtin::attributes::StringAttr, opts::dce::SideEffects};
+
+/// With a result, a pure expression. With none, a statement that may touch any memory.
+#[pliron_op(name = "lowbit.native", format, attributes = (lowbit_native_text: StringAttr), verifier = "succ")]
+struct NativeOp;
+
+impl NativeOp {
+    fn is_statement(&self, ctx: &Context) -> bool {
+        self.get_operation().deref(ctx).results().next().is_none()
+    }
+}
+
+#[op_interface_impl]
+impl SideEffects for NativeOp {
+    fn has_side_effects(&self, ctx: &Context) -> bool {
+        self.is_statement(ctx)
+    }
+}
+
+#[op_interface_impl]
+impl MemoryEffectsOp for NativeOp {
+    fn memory_effects(&self, ctx: &Context) -> Vec<MemoryEffect> {
+        if self.is_statement(ctx) {
+            vec![MemoryEffect::ReadAll, MemoryEffect::WriteAll]
+        } else {
+            vec![]
+        }
+    }
+}
+
+#[op_interface_impl]
+impl OpToCPP<AnyCpp> for NativeOp {
+    fn to_cpp(&self, ctx: &Context) -> String {
+        let op = self.get_operation().deref(ctx);
+        let template = self
+            .get_attr_lowbit_native_text(ctx)
+            .expect("`append` sets the text");
+        let text = op
+            .operands()
+            .enumerate()
+            .fold(template.as_str().to_owned(), |text, (i, operand)| {
+                text.replace(&format!("@{i}@"), operand.name(ctx).as_ref())
+            });
+        match op.results().next() {
+            Some(result) => format!("{} = {text};\n", result.fmt_left(ctx)),
+            None => format!("{text}\n"),
+        }
+    }
+}
+
+fn append(scope: &Scope, text: String, results: Vec<TypeHandle>, operands: Vec<Value>) -> NativeOp {
+    let ctx = scope.ctx_mut();
+    let op = Operation::new(
+        ctx,
+        NativeOp::get_concrete_op_info(),
+        results,
+        operands,
+        vec![],
+        0,
+    );
+    let op = NativeOp { op };
+    op.set_attr_lowbit_native_text(ctx, text.into());
+    scope.register(&op);
+    op
+}
+
+/// Appends a pure expression of type `T`.
+pub(super) fn expression<T: CubePrimitive>(
+    scope: &Scope,
+    text: String,
+    operands: Vec<Value>,
+) -> NativeExpand<T> {
+    let op = append(scope, text, vec![T::__expand_as_type(scope)], operands);
+    op.get_operation().deref(scope.ctx()).get_result(0).into()
+}
+
+/// Appends a statement.
+pub(super) fn statement(scope: &Scope, text: String, operands: Vec<Value>) {
+    append(scope, text, vec![], operands);
+}
+
+/// The value of `text` on these operands.
+#[cube]
+pub(super) fn apply<In: CubePrimitive, Out: CubePrimitive>(
+    #[comptime] text: String,
+    operands: &Sequence<In>,
+) -> Out {
+    intrinsic!(|scope| {
+        let operands = operands
+            .iter_cloned()
+            .map(|operand| operand.read_value(scope))
+            .collect();
+        expression(scope, text, operands)
+    })
+}
+
+/// The value of `text` on one operand.
+#[cube]
+pub(super) fn unary<In: CubePrimitive, Out: CubePrimitive>(#[comptime] text: String, a: In) -> Out {
+    intrinsic!(|scope| expression(scope, text, vec![a.read_value(scope)]))
+}
+
+/// The value of `text` on two operands.
+#[cube]
+pub(super) fn binary<In: CubePrimitive, Out: CubePrimitive>(
+    #[comptime] text: String,
+    a: In,
+    b: In,
+) -> Out {
+    intrinsic!(|scope| expression(scope, text, vec![a.read_value(scope), b.read_value(scope)]))
+}
+
+/// Runs `text`, which has no operands.
+#[cube]
+pub(super) fn run(#[comptime] text: String) {
+    intrinsic!(|scope| statement(scope, text, vec![]))
+}

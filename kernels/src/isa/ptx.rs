@@ -1,0 +1,128 @@
+//! How CUDA spells each operation: inline PTX, as text for [`super::native`].
+
+use super::mma::Mma;
+use lowbit_formats::{Format, PtxType};
+
+fn ptx_type(format: Format) -> PtxType {
+    PtxType::of(format).expect("a CUDA target offers only formats that PTX names")
+}
+
+/// The suffix of two packed values, such as `.e4m3x2`.
+fn pair_type(format: Format) -> String {
+    match ptx_type(format) {
+        PtxType::F16 => PtxType::F16x2.as_ptx_str().to_owned(),
+        PtxType::BF16 => PtxType::BF16x2.as_ptx_str().to_owned(),
+        narrow => format!("{}x2", narrow.as_ptx_str()),
+    }
+}
+
+/// The register that holds a pair. FP6 takes a byte for each value.
+fn pair_register(format: Format) -> PtxType {
+    match ptx_type(format).bit_width() {
+        4 => PtxType::B8,
+        16 => PtxType::B32,
+        _ => PtxType::B16,
+    }
+}
+
+/// The instruction that moves bits between a word and a narrower register.
+fn resize(to: PtxType, from: PtxType) -> String {
+    format!("cvt.u{}.u{}", to.bit_width(), from.bit_width())
+}
+
+/// An expression that runs `body`, with its result in `%0` and its inputs from `%1` on.
+fn expression(result: PtxType, body: &str, inputs: &[PtxType]) -> String {
+    let constraint = |ty| if ty == PtxType::F32 { 'f' } else { 'r' };
+    let inputs = inputs
+        .iter()
+        .enumerate()
+        .map(|(i, &ty)| format!("\"{}\"(@{i}@)", constraint(ty)));
+    format!(
+        "[&] {{ {} d; asm(\"{body}\" : \"={}\"(d) : {}); return d; }}()",
+        if result == PtxType::F32 {
+            "float"
+        } else {
+            "uint32_t"
+        },
+        constraint(result),
+        inputs.collect::<Vec<_>>().join(", "),
+    )
+}
+
+/// The name of the conversion from two f32 values.
+pub(super) fn narrowing(format: Format, saturate: bool) -> String {
+    let saturate = if saturate { ".satfinite" } else { "" };
+    format!(
+        "cvt.rn{saturate}{}{}",
+        pair_type(format),
+        PtxType::F32.as_ptx_str()
+    )
+}
+
+/// Two f32 values as a pair of codes, the first in the low bits.
+pub(super) fn encode_pair(format: Format, saturate: bool) -> String {
+    let register = pair_register(format);
+    let body = format!(
+        "{{ .reg {} t; {} t, %2, %1; {} %0, t; }}",
+        register.reg_type().as_ptx_str(),
+        narrowing(format, saturate),
+        resize(PtxType::B32, register),
+    );
+    expression(PtxType::B32, &body, &[PtxType::F32; 2])
+}
+
+/// The pair of codes in a word's low bits as two f16 values.
+pub(super) fn widen_pair(format: Format) -> String {
+    let register = pair_register(format);
+    let body = format!(
+        "{{ .reg {} t; {} t, %1; cvt.rn{}{} %0, t; }}",
+        register.reg_type().as_ptx_str(),
+        resize(register, PtxType::B32),
+        PtxType::F16x2.as_ptx_str(),
+        pair_type(format),
+    );
+    expression(PtxType::B32, &body, &[PtxType::B32])
+}
+
+/// One of a word's two f16 values as an f32.
+pub(super) fn decode_half(index: usize) -> String {
+    let (half, single) = (PtxType::F16, PtxType::F32.as_ptx_str());
+    let body = format!(
+        "{{ .reg {} h<2>; mov.b32 {{h0, h1}}, %1; cvt{single}{} %0, h{index}; }}",
+        half.reg_type().as_ptx_str(),
+        half.as_ptx_str(),
+    );
+    expression(PtxType::F32, &body, &[PtxType::B32])
+}
+
+/// The name of a matrix instruction.
+pub(super) fn mma_name(mma: Mma) -> String {
+    let [x, w, sum] = [ptx_type(mma.x), ptx_type(mma.w), PtxType::F32].map(PtxType::as_ptx_str);
+    format!(
+        "mma.sync.aligned.m16n8k{}.row.col{sum}{x}{w}{sum}",
+        mma.depth()
+    )
+}
+
+/// A matrix instruction on four A registers, two of B and four of C, giving D as a `Vector`.
+pub(super) fn mma(mma: Mma) -> String {
+    format!(
+        "[&] {{ float_4 d; asm volatile(\"{} {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%10, %11, %12, %13}};\" \
+         : \"=f\"(d.i_0), \"=f\"(d.i_1), \"=f\"(d.i_2), \"=f\"(d.i_3) \
+         : \"r\"(@0@), \"r\"(@1@), \"r\"(@2@), \"r\"(@3@), \"r\"(@4@), \"r\"(@5@), \
+         \"f\"(@6@), \"f\"(@7@), \"f\"(@8@), \"f\"(@9@)); return d; }}()",
+        mma_name(mma),
+    )
+}
+
+/// Starts copying `@2@` bytes from global `@1@` to shared `@0@`, and zeroes the rest of 16.
+pub(super) const COPY: &str = "asm volatile(\"cp.async.cg.shared.global [%0], [%1], 16, %2;\" \
+    :: \"r\"((uint32_t)__cvta_generic_to_shared(@0@)), \"l\"(__cvta_generic_to_global(@1@)), \"r\"(@2@) : \"memory\");";
+
+/// Closes a group of copies.
+pub(super) const COMMIT: &str = "asm volatile(\"cp.async.commit_group;\" ::: \"memory\");";
+
+/// Waits until at most `pending` groups of this unit's copies are in flight.
+pub(super) fn wait(pending: usize) -> String {
+    format!("asm volatile(\"cp.async.wait_group {pending};\" ::: \"memory\");")
+}

@@ -1,0 +1,20 @@
+//! lowbit's kernels and the building blocks that they are made of, each written once in CubeCL.
+//!
+//! Elements live packed in `u32` words, and their [`Format`](lowbit_formats::Format) is a comptime
+//! value. So is the [`Target`](isa::Target), which only [`isa`] looks inside.
+
+// `#[cube]` generates public items that carry no docs, and has no `div_ceil` or `is_multiple_of`.
+#![allow(missing_docs, clippy::manual_div_ceil, clippy::manual_is_multiple_of)]
+
+pub mod cast;
+mod input;
+pub mod isa;
+pub mod matmul;
+pub mod packing;
+pub mod quantize;
+pub mod rounding;
+pub mod source;
+mod words;
+
+pub use input::*;
+pub use words::{Words, WordsArg};

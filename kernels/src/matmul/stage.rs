@@ -1,0 +1,171 @@
+//! An operand's tiles in shared memory, as packed codes, in a ring of stages.
+
+use super::tensor_plan::{Feed, TensorPlan};
+use super::work::{Operand, Side, Work};
+use crate::Words;
+use crate::isa::{convert::halve_as_fnuz, copy::start_copy};
+use crate::packing::{RUN, access_width, copy, part, word_of, words_for};
+use cubecl::prelude::*;
+
+/// Copies move *chunks* of four words.
+#[derive(CubeType)]
+pub(super) struct Stages {
+    shared: Words,
+    #[cube(comptime)]
+    pub side: Side,
+    #[cube(comptime)]
+    pub plan: TensorPlan,
+}
+
+impl TensorPlan {
+    /// The chunks in one row of a stage.
+    fn row_chunks(self, side: Side) -> usize {
+        words_for(self.depth, self.operand(side).format) / 4
+    }
+
+    fn stage_chunks(self, side: Side) -> usize {
+        self.tile_rows(side) * self.row_chunks(side)
+    }
+
+    /// The chunks that each unit copies into a stage.
+    fn unit_chunks(self, side: Side) -> usize {
+        self.stage_chunks(side).div_ceil(self.units())
+    }
+
+    /// Whether codes can go to shared memory without passing through registers.
+    fn copies_directly(self, side: Side) -> bool {
+        self.target.copies_asynchronously() && self.operand(side).feed != Feed::Halved
+    }
+
+    /// The shared memory of all stages.
+    pub(super) fn stage_bytes(self) -> usize {
+        16 * self.stages * (self.stage_chunks(Side::Activations) + self.stage_chunks(Side::Weights))
+    }
+}
+
+#[cube]
+impl Stages {
+    pub fn new(#[comptime] side: Side, #[comptime] plan: TensorPlan) -> Stages {
+        let width = comptime![access_width(RUN, plan.operand(side).format)];
+        Stages {
+            shared: Words::shared(4 * plan.stages * plan.stage_chunks(side), width),
+            side,
+            plan,
+        }
+    }
+
+    /// Where word `word` of a row lies. Chunks are permuted by the row, so that eight rows which
+    /// are read at the same column fall in different banks.
+    fn place(&self, stage: usize, row: usize, word: usize) -> usize {
+        let (side, plan) = comptime![(self.side, self.plan)];
+        let chunks = plan.row_chunks(side);
+        let swizzled = if chunks.is_power_of_two() {
+            word ^ (row % 8 * chunks.min(8) / 8 * 4)
+        } else {
+            word
+        };
+        (stage * plan.stage_chunks(side) + row * chunks) * 4 + swizzled
+    }
+
+    /// The row and first word of this unit's chunk number `i`. Surplus ones repeat the last.
+    fn chunk(&self, #[comptime] i: usize) -> (usize, usize) {
+        let (side, plan) = comptime![(self.side, self.plan)];
+        let (total, per_row) = (plan.stage_chunks(side), plan.row_chunks(side));
+        let chunk = UNIT_POS as usize + i * plan.units();
+        let chunk = if (i + 1) * plan.units() > total {
+            usize::min(chunk, total - 1)
+        } else {
+            chunk
+        };
+        (chunk / per_row, chunk % per_row * 4)
+    }
+
+    /// Whether this unit's chunk number `i` is its own to write.
+    fn owns(&self, #[comptime] i: usize) -> bool {
+        let (side, plan) = comptime![(self.side, self.plan)];
+        let whole = (i + 1) * plan.units() <= plan.stage_chunks(side);
+        (UNIT_POS as usize + i * plan.units() < plan.stage_chunks(side)) | whole
+    }
+
+    /// Starts loading the tile at column `k` into a stage. Past the end of the slice it is zero.
+    /// What is returned goes to [`Stages::finish_load`].
+    pub fn start_load(
+        &mut self,
+        operand: &Operand,
+        work: &Work,
+        stage: usize,
+        k: usize,
+    ) -> Array<u32> {
+        let (side, plan) = comptime![(self.side, self.plan)];
+        let format = plan.operand(side).format;
+        let end = word_of((work.k_end + (RUN - 1)) / RUN * RUN, format);
+        let mut held = Array::<u32>::new(4 * plan.unit_chunks(side));
+        #[unroll]
+        for i in 0..plan.unit_chunks(side) {
+            let (row, word) = self.chunk(i);
+            let along = word_of(k, format) + word;
+            let present = along < end;
+            let row_start = word_of(operand.codes.index(work.row(side, row), 0usize), format);
+            let from = row_start + select(present, along, 0usize);
+            if plan.copies_directly(side) {
+                if self.owns(i) {
+                    let to = self.place(stage, row, word);
+                    start_copy(
+                        &mut self.shared,
+                        to,
+                        &operand.codes.words,
+                        from,
+                        present,
+                        plan.target,
+                    );
+                }
+            } else {
+                copy::<u32>(
+                    &operand.codes.words.read_if(present, from, 4usize),
+                    0usize,
+                    &mut held,
+                    4 * i,
+                    4usize,
+                );
+            }
+        }
+        held
+    }
+
+    /// Writes out what [`Stages::start_load`] left in registers.
+    pub fn finish_load(&mut self, held: &Array<u32>, stage: usize) {
+        let (side, plan) = comptime![(self.side, self.plan)];
+        if !plan.copies_directly(side) {
+            #[unroll]
+            for i in 0..plan.unit_chunks(side) {
+                let (row, word) = self.chunk(i);
+                let mut words = part::<u32>(held, 4 * i, 4usize);
+                if comptime![plan.operand(side).feed == Feed::Halved] {
+                    #[unroll]
+                    for j in 0..4usize {
+                        words[j] = halve_as_fnuz(words[j], plan.operand(side).format);
+                    }
+                }
+                if self.owns(i) {
+                    let to = self.place(stage, row, word);
+                    self.shared.write(to, &words, 4usize);
+                }
+            }
+        }
+    }
+
+    /// The codes of run number `run` of a row.
+    pub fn run(&self, stage: usize, row: usize, run: usize) -> Array<u32> {
+        let format = comptime![self.plan.operand(self.side).format];
+        let (count, width) = comptime![(words_for(RUN, format), access_width(RUN, format))];
+        let mut words = Array::<u32>::new(count);
+        #[unroll]
+        for i in 0..count / width {
+            let piece = self
+                .shared
+                .read(self.place(stage, row, run * count + i * width), width);
+            copy::<u32>(&piece, 0usize, &mut words, i * width, width);
+        }
+        words
+    }
+}

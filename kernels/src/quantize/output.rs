@@ -1,0 +1,138 @@
+//! Writing codes and scales.
+
+use super::patch::{Patch, Patches};
+use crate::input::global_bits;
+use crate::isa::arithmetic::{Division, divide};
+use crate::isa::convert::Range;
+use crate::packing::{RUN, word_of, words_for};
+use crate::rounding::{Seed, round};
+use crate::{Input, Words};
+use cubecl::prelude::*;
+use lowbit_formats::codec::ONE;
+use lowbit_formats::scale::{block_scale_of_code, is_divisor, scale_code};
+use lowbit_formats::{Format, Overflow, Scheme};
+
+/// The codes that quantizing writes: rows of `cols`, padded with zeros to `pitch`.
+#[derive(CubeType, CubeLaunch)]
+pub struct Codes {
+    words: Words,
+    cols: usize,
+    pitch: usize,
+    seed: ComptimeOption<Seed>,
+    #[cube(comptime)]
+    format: Format,
+}
+
+#[cube]
+impl Codes {
+    /// Writes `encode(value / scale)` for this unit's values, which must be zero outside the
+    /// tensor. A scale that is not a divisor gives zero codes.
+    pub(crate) fn store(
+        &mut self,
+        patch: &Patch,
+        values: &Array<f32>,
+        scale: u32,
+        #[comptime] division: Division,
+    ) {
+        let (shape, format) = comptime![(patch.shape, self.format)];
+        let count = comptime![words_for(RUN, format)];
+        let range = comptime![if division == Division::Any {
+            Range::Any(Overflow::Saturate)
+        } else {
+            Range::NoNan
+        }];
+        let usable = is_divisor(scale);
+        let divisor = select(usable, scale, ONE);
+        #[unroll]
+        for run in 0..shape.repeat() {
+            let (present, row, col) = patch.run(run);
+            let mut quotients = Array::<f32>::new(RUN);
+            #[unroll]
+            for i in 0..RUN {
+                quotients[i] = divide(values[run * RUN + i], divisor, division, shape.target);
+            }
+            let mut words = round(
+                &quotients,
+                row * self.cols + col,
+                &self.seed,
+                RUN,
+                format,
+                range,
+                shape.target,
+            );
+            #[unroll]
+            for i in 0..count {
+                words[i] = select(usable, words[i], 0u32);
+            }
+            if present && col < self.pitch {
+                self.words
+                    .write(word_of(row * self.pitch + col, format), &words, count);
+            }
+        }
+    }
+}
+
+/// A quantized tensor that a kernel writes in one pass, each team one block.
+#[derive(CubeType, CubeLaunch)]
+pub struct Quantizer {
+    patches: Patches,
+    codes: Codes,
+    scales: Words,
+    global: ComptimeOption<Input>,
+    #[cube(comptime)]
+    scheme: Scheme,
+}
+
+#[cube]
+impl Quantizer {
+    /// This unit's share of its team's block.
+    pub fn patch(&self) -> Patch {
+        self.patches.mine()
+    }
+
+    /// Takes the block's scale and writes it and the codes. `values` are laid out as
+    /// [`Patch::load`] gives them, and must be zero outside the tensor. Every unit of the cube must
+    /// call it.
+    pub fn store(&mut self, patch: &Patch, values: &Array<f32>) {
+        let (scheme, floats) = comptime![(self.scheme, patch.shape.target.floats())];
+        let global = global_bits(&self.global);
+        let code = scale_code(patch.amax(values), global, scheme, floats);
+        let division = comptime![if scheme.rule().is_some() {
+            Division::ByPower
+        } else {
+            Division::Bounded
+        }];
+        self.codes.store(
+            patch,
+            values,
+            block_scale_of_code(code, global, scheme, floats),
+            division,
+        );
+        if scheme.scale_format().bits() == 32 {
+            if patch.leads() {
+                self.scales.set(patch.number, code);
+            }
+        } else {
+            self.store_scale_byte(patch, code);
+        }
+    }
+
+    /// Four teams' scales share a word, and WGSL cannot store less than that.
+    fn store_scale_byte(&mut self, patch: &Patch, code: u32) {
+        let shape = comptime![patch.shape];
+        let mut codes = Shared::<[u32]>::new_slice(shape.per_cube());
+        let unit = UNIT_POS as usize;
+        if unit % shape.team == 0 {
+            codes[unit / shape.team] = code;
+        }
+        sync_cube();
+        let first = CUBE_POS * shape.per_cube() + unit * 4;
+        if unit < shape.per_cube() / 4 && first < self.patches.count {
+            let word = codes[unit * 4]
+                | (codes[unit * 4 + 1] << 8)
+                | (codes[unit * 4 + 2] << 16)
+                | (codes[unit * 4 + 3] << 24);
+            self.scales.set(first / 4, word);
+        }
+    }
+}

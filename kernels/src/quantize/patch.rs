@@ -1,0 +1,224 @@
+//! How a tensor is dealt out to units. A *team* of adjacent units holds a *patch* in registers:
+//! one block, or a piece of a block that is too large for that.
+
+use crate::Input;
+use crate::isa::Target;
+use crate::isa::team::{Fold, reduce};
+use crate::packing::{RUN, copy};
+use cubecl::prelude::*;
+use lowbit_formats::codec::{INFINITY, MAGNITUDE};
+
+/// The comptime shape of a patch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PatchShape {
+    /// Its height.
+    pub rows: usize,
+    /// Its width, in runs.
+    pub runs: usize,
+    /// The units that hold it.
+    pub team: usize,
+    /// The chip.
+    pub target: Target,
+}
+
+impl PatchShape {
+    /// The most runs that a unit keeps in registers.
+    const MAX_REPEAT: usize = 4;
+
+    /// The width that suits a patch whose block is far larger than any patch.
+    pub const STREAMING_COLS: usize = 8192;
+
+    /// The patch that is a tile of `rows` × `cols`.
+    pub fn tile(rows: usize, cols: usize, target: Target) -> Self {
+        let runs = cols / RUN;
+        // Two runs for each unit halve the scale arithmetic, and still leave loads coalesced.
+        let repeat = if target.on_cpu() { Self::MAX_REPEAT } else { 2 };
+        Self {
+            rows,
+            runs,
+            team: (rows * runs / repeat).clamp(1, target.max_units()),
+            target,
+        }
+    }
+
+    /// The narrowest patch that covers a row of `cols`, or else the widest there is.
+    pub fn row(cols: usize, target: Target) -> Self {
+        let runs = cols
+            .div_ceil(RUN)
+            .clamp(1, Self::MAX_REPEAT * target.max_units());
+        let team = runs.div_ceil(Self::MAX_REPEAT).next_power_of_two();
+        Self {
+            rows: 1,
+            runs: runs.next_multiple_of(team),
+            team,
+            target,
+        }
+    }
+
+    /// Its width, in values.
+    pub const fn cols(self) -> usize {
+        self.runs * RUN
+    }
+
+    /// The runs that each unit holds.
+    pub const fn repeat(self) -> usize {
+        self.rows * self.runs / self.team
+    }
+
+    /// The values that each unit holds.
+    pub const fn values(self) -> usize {
+        self.repeat() * RUN
+    }
+
+    /// The units of a cube.
+    pub fn units(self) -> usize {
+        self.team.max(128)
+    }
+
+    /// The patches that a cube holds.
+    pub fn per_cube(self) -> usize {
+        self.units() / self.team
+    }
+}
+
+/// The patches that cover a tensor, numbered in row-major order.
+#[derive(CubeType, CubeLaunch)]
+pub struct Patches {
+    across: usize,
+    /// The rows of each matrix. Patches do not span matrices.
+    height: usize,
+    pub(crate) count: usize,
+    #[cube(comptime)]
+    pub(crate) shape: PatchShape,
+}
+
+/// One unit's share of its team's patch.
+#[derive(CubeType)]
+pub struct Patch {
+    /// The patch's number. Surplus teams have numbers past the last.
+    pub(crate) number: usize,
+    pub(crate) row: usize,
+    pub(crate) col: usize,
+    /// The rows that lie inside the tensor: none, for a surplus team.
+    rows: usize,
+    /// The patch's shape.
+    #[cube(comptime)]
+    pub shape: PatchShape,
+}
+
+#[cube]
+impl Patches {
+    /// This unit's share.
+    pub fn mine(&self) -> Patch {
+        let shape = comptime![self.shape];
+        let number = CUBE_POS * shape.per_cube() + UNIT_POS as usize / shape.team;
+        let nearest = usize::min(number, self.count - 1);
+        let band = nearest / self.across;
+        let (row, rows) = if shape.rows == 1 {
+            (band, 1usize.runtime())
+        } else {
+            let bands = (self.height + (shape.rows - 1)) / shape.rows;
+            let top = band % bands * shape.rows;
+            (band / bands * self.height + top, self.height - top)
+        };
+        let col = (nearest - band * self.across) * shape.cols();
+        Patch {
+            number,
+            row,
+            col,
+            rows: select(number < self.count, rows, 0usize),
+            shape,
+        }
+    }
+}
+
+#[cube]
+impl Patch {
+    /// Whether this unit's run number `i` lies in one of the tensor's rows, and its row and column.
+    pub fn run(&self, #[comptime] i: usize) -> (bool, usize, usize) {
+        let shape = comptime![self.shape];
+        let slot = UNIT_POS as usize % shape.team + i * shape.team;
+        let down = if shape.rows == 1 {
+            0usize.runtime()
+        } else {
+            slot / shape.runs
+        };
+        (
+            down < self.rows,
+            self.row + down,
+            self.col + (slot - down * shape.runs) * RUN,
+        )
+    }
+
+    /// Whether this unit speaks for a patch that exists.
+    pub(crate) fn leads(&self) -> bool {
+        UNIT_POS as usize % comptime![self.shape.team] == 0 && self.rows > 0
+    }
+
+    /// This unit's values of `input`, run after run. Outside the tensor they are zero.
+    pub fn load(&self, input: &Input) -> Array<f32> {
+        let shape = comptime![self.shape];
+        let count = comptime![crate::packing::words_for(RUN, input.format)];
+        let mut words = Array::<u32>::new(shape.repeat() * count);
+        #[unroll]
+        for i in 0..shape.repeat() {
+            let (present, row, col) = self.run(i);
+            copy::<u32>(
+                &input.load_packed_if(present, row, col, RUN),
+                0usize,
+                &mut words,
+                i * count,
+                count,
+            );
+        }
+        input.decode(&words, shape.values())
+    }
+
+    /// The sum of `value` over the team. Every unit of the cube must call it.
+    pub fn sum(&self, value: f32) -> f32 {
+        let shape = comptime![self.shape];
+        f32::from_bits(reduce(
+            value.to_bits(),
+            Fold::Sum,
+            shape.team,
+            shape.units(),
+            shape.target,
+        ))
+    }
+
+    /// The bits of the largest magnitude in the patch, NaN above all. Every unit of the cube must
+    /// call it.
+    pub fn amax(&self, values: &Array<f32>) -> u32 {
+        let shape = comptime![self.shape];
+        reduce(
+            largest(values, shape.values(), false),
+            Fold::Max,
+            shape.team,
+            shape.units(),
+            shape.target,
+        )
+    }
+}
+
+/// The bits of the largest magnitude of `len` values.
+#[cube]
+pub(crate) fn largest(
+    values: &Array<f32>,
+    #[comptime] len: usize,
+    #[comptime] finite_only: bool,
+) -> u32 {
+    let mut amax = 0u32;
+    #[unroll]
+    for i in 0..len {
+        let magnitude = values[i].to_bits() & MAGNITUDE;
+        amax = u32::max(
+            amax,
+            if finite_only {
+                select(magnitude < INFINITY, magnitude, 0u32)
+            } else {
+                magnitude
+            },
+        );
+    }
+    amax
+}
