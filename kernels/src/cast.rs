@@ -1,6 +1,7 @@
 //! The elementwise kernel: cast, dequantize and copy.
 
-use crate::isa::{Target, arithmetic::scale_element, convert::Range};
+use crate::input::scale_or_one;
+use crate::isa::{Target, arithmetic::scale_elements, convert::Range};
 use crate::packing::{RUN, copy, part, put_code, word_group, words_for};
 use crate::rounding::{Seed, round};
 use crate::{Input, Scales, Words};
@@ -16,7 +17,9 @@ pub struct CastPlan {
     pub overflow: Option<Overflow>,
     /// The adjacent values that a unit handles together.
     pub len: usize,
-    /// How many such pieces it has in flight.
+    /// The adjacent values that share a scale: a divisor of `len`.
+    pub together: usize,
+    /// How many pieces a unit has in flight.
     pub repeat: usize,
     /// Whether there is only one row, which saves a division.
     pub flat: bool,
@@ -28,9 +31,9 @@ impl CastPlan {
     /// The units of a cube.
     pub const UNITS: usize = 256;
 
-    /// The values that fill 16 bytes of `from`, or whole words of `to` if those are more.
+    /// The values that fill the widest load of `from`, or whole words of `to` if those are more.
     pub fn aligned_len(from: Format, to: Format) -> usize {
-        // 16-byte loads of FP6 would take 64 values, and too many registers.
+        // Full loads of FP6 would take 64 values, and too many registers.
         (4 * word_group(from)).min(2 * RUN).max(word_group(to))
     }
 
@@ -51,12 +54,16 @@ pub fn cast(
     extent: &Extent,
     #[comptime] plan: CastPlan,
 ) {
-    let len = plan.len;
+    let (len, from) = comptime![(plan.len, input.format)];
     let (read, written) = comptime![(words_for(len, input.format), words_for(len, plan.to))];
     let first = CUBE_POS * (plan.repeat * CastPlan::UNITS) + UNIT_POS as usize;
 
+    let together = plan.together;
+    let groups = len / together;
+
     // All loads are issued before any is used. Surplus units repeat the last piece.
     let mut loaded = Array::<u32>::new(plan.repeat * read);
+    let mut factors = Array::<u32>::new(plan.repeat * groups);
     #[unroll]
     for i in 0..plan.repeat {
         let start = usize::min(first + i * CastPlan::UNITS, extent.pieces - 1) * len;
@@ -67,28 +74,53 @@ pub fn cast(
             i * read,
             read,
         );
+        #[unroll]
+        for group in 0..groups {
+            // A gathered piece may run on into the next row.
+            let (across_rows, along_row) = comptime![if input.aligned {
+                (0, together)
+            } else {
+                (together, 0)
+            }];
+            let (row, col) = place(extent, start + group * across_rows, plan);
+            let col = col + group * along_row;
+            factors[i * groups + group] = scale_or_one(scales, row, col).to_bits();
+        }
     }
 
     #[unroll]
     for i in 0..plan.repeat {
         let piece = first + i * CastPlan::UNITS;
-        if piece < extent.pieces {
-            let codes = part::<u32>(&loaded, i * read, read);
-            if plan.overflow.is_none() {
-                output.write(piece * written, &codes, written);
-            } else {
-                let mut values = input.decode(&codes, len);
-                #[comptime]
-                match scales {
-                    ComptimeOption::Some(scales) => {
-                        scale(&mut values, input, scales, extent, piece * len, plan)
-                    }
-                    ComptimeOption::None => {}
+        let words = part::<u32>(&loaded, i * read, read);
+        let words = if plan.overflow.is_some() {
+            let mut values = input.decode(&words, len);
+            // Scaling saturates to f32 by itself.
+            let saturates = comptime![scales.is_some() && plan.to == Format::F32];
+            if comptime![scales.is_some()] {
+                #[unroll]
+                for group in 0..groups {
+                    scale_elements(
+                        &mut values,
+                        group * together,
+                        together,
+                        factors[i * groups + group],
+                        from,
+                        saturates,
+                        plan.target,
+                    );
                 }
-                let range = comptime![Range::Any(plan.overflow.unwrap_or_default())];
-                let words = round(&values, piece * len, seed, len, plan.to, range, plan.target);
-                output.write(piece * written, &words, written);
             }
+            let range = comptime![Range::Any(
+                plan.overflow
+                    .filter(|_| !saturates)
+                    .unwrap_or(Overflow::NonFinite)
+            )];
+            round(&values, piece * len, seed, len, plan.to, range, plan.target)
+        } else {
+            words
+        };
+        if piece < extent.pieces {
+            output.write(piece * written, &words, written);
         }
     }
 }
@@ -132,32 +164,5 @@ fn load(input: &Input, extent: &Extent, start: usize, #[comptime] plan: CastPlan
             );
         }
         words
-    }
-}
-
-#[cube]
-fn scale(
-    values: &mut Array<f32>,
-    input: &Input,
-    scales: &Scales,
-    extent: &Extent,
-    start: usize,
-    #[comptime] plan: CastPlan,
-) {
-    // No block is narrower than a run, but a gathered piece may start anywhere in one.
-    let together = comptime![if input.aligned { plan.len.min(RUN) } else { 1 }];
-    #[unroll]
-    for group in 0..plan.len / together {
-        let (row, col) = if comptime![input.aligned] {
-            let (row, col) = place(extent, start, plan);
-            (row, col + group * together)
-        } else {
-            place(extent, start + group, plan)
-        };
-        let scale = scales.bits(row, col);
-        #[unroll]
-        for i in group * together..(group + 1) * together {
-            values[i] = scale_element(values[i], scale, plan.target);
-        }
     }
 }

@@ -194,3 +194,13 @@ pub(crate) fn global_bits(global: &ComptimeOption<Input>) -> u32 {
         ComptimeOption::None => codec::ONE.runtime(),
     }
 }
+
+/// The scale at a row and column, or 1 if there are none.
+#[cube]
+pub(crate) fn scale_or_one(scales: &ComptimeOption<Scales>, row: usize, col: usize) -> f32 {
+    #[comptime]
+    match scales {
+        ComptimeOption::Some(scales) => scales.at(row, col),
+        ComptimeOption::None => 1.0f32.runtime(),
+    }
+}

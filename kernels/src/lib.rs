@@ -17,4 +17,4 @@ pub mod source;
 mod words;
 
 pub use input::*;
-pub use words::{Words, WordsArg};
+pub use words::{Width, Words, WordsArg};

@@ -1,116 +1,175 @@
-//! A buffer of words, accessed one, two or four at a time.
+//! A buffer of words, accessed a vector at a time.
 
+use crate::isa::Target;
+use cubecl::ir::ExpandValue;
 use cubecl::{intrinsic, prelude::*, server::Handle};
+
+/// What one load or store of a [`Words`] moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Width {
+    words: usize,
+    /// Whether words go two at a time, as 64-bit integers.
+    paired: bool,
+}
+
+impl Width {
+    /// The widest access on `target` that pieces of `words` words divide into.
+    pub fn widest(words: usize, target: Target) -> Self {
+        let paired = words.is_multiple_of(2) && target.pairs_words();
+        Self {
+            words: 1 << (words | if paired { 8 } else { 4 }).trailing_zeros(),
+            paired,
+        }
+    }
+
+    fn lanes(self) -> usize {
+        self.words / if self.paired { 2 } else { 1 }
+    }
+}
 
 /// Global or shared memory, as `u32` words. The access width is comptime, not a type parameter, so
 /// that Rust compiles each kernel once.
 #[derive(CubeType)]
 pub struct Words {
-    /// In the IR, the elements are vectors of `width`.
+    /// In the IR, each element is one access.
     data: Box<[u32]>,
     #[cube(comptime)]
-    width: usize,
+    width: Width,
 }
 
 /// [`Words`], as a launch argument.
 pub struct WordsArg {
     /// The memory. `None` serves when a kernel is only lowered to source.
     pub handle: Option<Handle>,
-    /// The words in each access: 1, 2 or 4.
-    pub width: usize,
+    /// What each access moves.
+    pub width: Width,
 }
 
-type Wide<const N: usize> = Vector<u32, Const<N>>;
+impl Width {
+    /// Declares a buffer or some shared memory whose elements are accesses of this width.
+    fn declare(self, memory: impl Declare) -> WordsExpand {
+        let data = match (self.paired, self.lanes()) {
+            (false, 4) => memory.of::<Vector<u32, Const<4>>>(),
+            (false, 2) => memory.of::<Vector<u32, Const<2>>>(),
+            (false, _) => memory.of::<u32>(),
+            (true, 4) => memory.of::<Vector<u64, Const<4>>>(),
+            (true, 2) => memory.of::<Vector<u64, Const<2>>>(),
+            (true, _) => memory.of::<u64>(),
+        };
+        WordsExpand {
+            data: data.into(),
+            width: self,
+        }
+    }
+}
+
+trait Declare {
+    fn of<T: CubePrimitive>(self) -> ExpandValue;
+}
+
+impl Declare for &mut KernelBuilder {
+    fn of<T: CubePrimitive>(self) -> ExpandValue {
+        <[T]>::expand(&BufferCompilationArg { inplace: None }, self).expand
+    }
+}
+
+/// So many elements of shared memory.
+impl Declare for (&Scope, usize) {
+    fn of<T: CubePrimitive>(self) -> ExpandValue {
+        Shared::<[T]>::__expand_new_aligned_slice(self.0, self.1, 16).expand
+    }
+}
 
 impl LaunchArg for Words {
     type RuntimeArg = WordsArg;
-    type CompilationArg = usize;
+    type CompilationArg = Width;
 
-    fn register(arg: WordsArg, launcher: &mut KernelLauncher) -> usize {
+    fn register(arg: WordsArg, launcher: &mut KernelLauncher) -> Width {
         if let Some(handle) = arg.handle {
-            let len = handle.size_in_used() as usize / (4 * arg.width);
+            let size = 4 * arg.width.words;
+            let len = handle.size_in_used() as usize / size;
             // SAFETY: the length is taken from the handle, in units of the element registered.
-            launcher.register_buffer(
-                unsafe { BufferArg::from_raw_parts(handle, len) },
-                4 * arg.width,
-            );
+            launcher.register_buffer(unsafe { BufferArg::from_raw_parts(handle, len) }, size);
         }
         arg.width
     }
 
-    fn expand(&width: &usize, builder: &mut KernelBuilder) -> WordsExpand {
-        let arg = BufferCompilationArg { inplace: None };
-        let data = match width {
-            4 => <[Wide<4>]>::expand(&arg, builder).expand,
-            2 => <[Wide<2>]>::expand(&arg, builder).expand,
-            _ => <[u32]>::expand(&arg, builder).expand,
-        };
-        WordsExpand {
-            data: data.into(),
-            width,
-        }
+    fn expand(width: &Width, builder: &mut KernelBuilder) -> WordsExpand {
+        width.declare(builder)
     }
 }
 
 #[cube]
 impl Words {
-    /// `len` words of shared memory, aligned to 16 bytes.
+    /// `len` words of shared memory, aligned to 16 bytes, and accessed `width` at a time.
     pub fn shared(#[comptime] len: usize, #[comptime] width: usize) -> Words {
-        intrinsic!(|scope| {
-            let data = match width {
-                4 => Shared::<[Wide<4>]>::__expand_new_aligned_slice(scope, len / 4, 16).expand,
-                2 => Shared::<[Wide<2>]>::__expand_new_aligned_slice(scope, len / 2, 16).expand,
-                _ => Shared::<[u32]>::__expand_new_aligned_slice(scope, len, 16).expand,
-            };
-            WordsExpand {
-                data: data.into(),
-                width,
-            }
-        })
+        intrinsic!(|scope| Width {
+            words: width,
+            paired: false
+        }
+        .declare((scope, len / width)))
     }
 
     /// The memory under its real element type.
-    fn vectors<N: Size>(&self) -> Box<[Vector<u32, N>]> {
+    fn vectors<T: Int, N: Size>(&self) -> Box<[Vector<T, N>]> {
         intrinsic!(|_| self.data.expand.into())
     }
 
-    fn read_vectors<N: Size>(&self, first: usize, into: &mut Array<u32>, #[comptime] count: usize) {
+    fn read_into(&self, first: usize, into: &mut Array<u32>, #[comptime] count: usize) {
         let width = comptime![self.width];
-        let vectors = self.vectors::<N>();
         #[unroll]
-        for i in 0..count / width {
-            let vector = vectors[first / width + i];
-            #[unroll]
-            for lane in 0..width {
-                into[i * width + lane] = vector.extract(lane);
+        for i in 0..count / width.words {
+            // Reading needs no more of a vector's size than the IR already knows.
+            if width.paired {
+                let vectors = self.vectors::<u64, Const<4>>();
+                let vector = vectors[first / width.words + i];
+                #[unroll]
+                for lane in 0..width.lanes() {
+                    into[i * width.words + 2 * lane] = vector.extract(lane) as u32;
+                    into[i * width.words + 2 * lane + 1] = (vector.extract(lane) >> 32u64) as u32;
+                }
+            } else {
+                let vectors = self.vectors::<u32, Const<4>>();
+                let vector = vectors[first / width.words + i];
+                #[unroll]
+                for lane in 0..width.lanes() {
+                    into[i * width.words + lane] = vector.extract(lane);
+                }
             }
         }
     }
 
-    fn write_vectors<N: Size>(
+    fn write_vectors<T: Int, N: Size>(
         &mut self,
         first: usize,
         words: &Array<u32>,
         #[comptime] count: usize,
     ) {
         let width = comptime![self.width];
-        let mut vectors = self.vectors::<N>();
+        let mut vectors = self.vectors::<T, N>();
         #[unroll]
-        for i in 0..count / width {
-            let mut vector = Vector::<u32, N>::empty();
+        for i in 0..count / width.words {
+            let mut vector = Vector::<T, N>::empty();
             #[unroll]
-            for lane in 0..width {
-                vector.insert(lane, words[i * width + lane]);
+            for lane in 0..width.lanes() {
+                if width.paired {
+                    let (low, high) = (
+                        words[i * width.words + 2 * lane],
+                        words[i * width.words + 2 * lane + 1],
+                    );
+                    vector.insert(lane, T::cast_from(low as u64 | ((high as u64) << 32u64)));
+                } else {
+                    vector.insert(lane, T::cast_from(words[i * width.words + lane]));
+                }
             }
-            vectors[first / width + i] = vector;
+            vectors[first / width.words + i] = vector;
         }
     }
 
     /// `count` words from `first` on. Both are multiples of the width.
     pub fn read(&self, first: usize, #[comptime] count: usize) -> Array<u32> {
         let mut words = Array::<u32>::new(count);
-        // Reading needs no more of the type than the IR already knows.
-        self.read_vectors::<Const<4>>(first, &mut words, count);
+        self.read_into(first, &mut words, count);
         words
     }
 
@@ -118,19 +177,21 @@ impl Words {
     pub fn read_if(&self, present: bool, first: usize, #[comptime] count: usize) -> Array<u32> {
         let mut words = Array::<u32>::new(count);
         if present {
-            self.read_vectors::<Const<4>>(first, &mut words, count);
+            self.read_into(first, &mut words, count);
         }
         words
     }
 
     /// Writes `count` words from `first` on. Both are multiples of the width.
     pub fn write(&mut self, first: usize, words: &Array<u32>, #[comptime] count: usize) {
-        if comptime![self.width == 4] {
-            self.write_vectors::<Const<4>>(first, words, count);
-        } else if comptime![self.width == 2] {
-            self.write_vectors::<Const<2>>(first, words, count);
-        } else {
-            self.write_vectors::<Const<1>>(first, words, count);
+        let element = comptime![(self.width.paired, self.width.lanes())];
+        match element {
+            (false, 4) => self.write_vectors::<u32, Const<4>>(first, words, count),
+            (false, 2) => self.write_vectors::<u32, Const<2>>(first, words, count),
+            (false, _) => self.write_vectors::<u32, Const<1>>(first, words, count),
+            (true, 4) => self.write_vectors::<u64, Const<4>>(first, words, count),
+            (true, 2) => self.write_vectors::<u64, Const<2>>(first, words, count),
+            (true, _) => self.write_vectors::<u64, Const<1>>(first, words, count),
         }
     }
 
@@ -146,6 +207,6 @@ impl Words {
 
     /// The address of a word whose index is a multiple of the width.
     pub(crate) fn address(&self, index: usize) -> &u32 {
-        &self.data[index / comptime![self.width]]
+        &self.data[index / comptime![self.width.words]]
     }
 }

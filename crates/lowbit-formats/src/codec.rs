@@ -1,8 +1,8 @@
 //! The codec: between the bits of an f32 and a code of any [`Format`].
 //!
-//! Values travel as bits and every decision is made on integers, because WGSL promises nothing
-//! about NaN, -0, subnormals or the direction of rounding. There are no branches on data, so the
-//! host's loops vectorise.
+//! Values travel as bits and are classified as integers, because WGSL promises nothing about NaN,
+//! -0 or subnormals. The only float operations are on normal numbers. There are no branches on
+//! data, so the host's loops vectorise.
 
 use crate::{Format, Overflow, Specials, cubecl};
 use cubecl::prelude::*;
@@ -61,16 +61,36 @@ pub fn decode(code: u32, #[comptime] format: Format) -> u32 {
 #[cube]
 #[inline(always)]
 pub fn encode(bits: u32, #[comptime] format: Format, #[comptime] overflow: Overflow) -> u32 {
-    let magnitude = bits & MAGNITUDE;
-    let rounded = if format.mantissa_bits == 23 {
+    if comptime![format.bits() == 32 && matches!(overflow, Overflow::NonFinite)] {
+        bits
+    } else {
+        keep_nan(bits, encode_number(bits, format, overflow), format)
+    }
+}
+
+/// [`encode`], for bits that are not a NaN.
+#[cube]
+#[inline(always)]
+pub fn encode_number(bits: u32, #[comptime] format: Format, #[comptime] overflow: Overflow) -> u32 {
+    let magnitude = u32::min(bits & MAGNITUDE, format.limit(overflow));
+    let dropped = 23 - format.mantissa_bits;
+    let rounded = if dropped == 0 {
         magnitude
     } else if !format.is_signed() {
         (exponent_grid(magnitude) + MIN_NORMAL / 2) >> 23
+    } else if format.exponent_bits == 8 {
+        shift_to_even(magnitude, dropped)
     } else {
-        let (fixed, dropped) = align(magnitude, format);
-        shift_to_even(fixed, u32::min(dropped, 31))
+        // Adding a number whose last place is the format's makes the adder do the rounding. Its
+        // low bits hold the first code of the binade, so the sum's hold the answer.
+        let lowest_normal = 128 - format.bias;
+        let binade = u32::max(magnitude, lowest_normal << 23) & INFINITY;
+        let lever = binade
+            + (binade >> dropped)
+            + ((dropped << 23) - (lowest_normal << format.mantissa_bits));
+        (f32::from_bits(magnitude) + f32::from_bits(lever)).to_bits() & format.mask()
     };
-    finish(bits, rounded, format, overflow)
+    with_sign(bits, rounded, format, overflow)
 }
 
 /// One of the two codes around the f32 with these bits, the farther the less likely. `random` is
@@ -83,7 +103,7 @@ pub fn encode_stochastic(
     #[comptime] format: Format,
     #[comptime] overflow: Overflow,
 ) -> u32 {
-    let magnitude = bits & MAGNITUDE;
+    let magnitude = u32::min(bits & MAGNITUDE, format.limit(overflow));
     let rounded = if format.mantissa_bits == 23 {
         magnitude
     } else if !format.is_signed() {
@@ -93,7 +113,7 @@ pub fn encode_stochastic(
         let kept = u32::min(dropped, 31);
         ((fixed >> u32::min(dropped - kept, 31)) + (random >> (32u32 - kept))) >> kept
     };
-    finish(bits, rounded, format, overflow)
+    keep_nan(bits, with_sign(bits, rounded, format, overflow), format)
 }
 
 /// `value / 2^shift`, to nearest, ties to even. `shift` is from 1 to 31.
@@ -125,25 +145,27 @@ fn exponent_grid(magnitude: u32) -> u32 {
     u32::min(magnitude, (u32::max(magnitude, lowest) - lowest) << 1)
 }
 
-/// Applies overflow, sign and NaN to a rounded magnitude.
+/// Signs a rounded magnitude, which is at most the code after the largest finite one.
 #[cube]
 #[inline(always)]
-fn finish(
+fn with_sign(
     bits: u32,
-    rounded: u32,
+    magnitude: u32,
     #[comptime] format: Format,
     #[comptime] overflow: Overflow,
 ) -> u32 {
-    // The code after the largest finite one is infinity, or else NaN.
-    let escapes = comptime![matches!(overflow, Overflow::NonFinite) && format.has_nan()];
-    let magnitude = u32::min(rounded, format.max_code() + escapes as u32);
     let signed = magnitude | ((bits >> (32 - format.bits())) & format.sign_mask());
-    let code = if format.is_fnuz() {
+    if format.is_fnuz() {
         select(magnitude == 0, 0u32, signed)
-    } else if escapes && !format.has_infinity() {
+    } else if format.escapes(overflow) && !format.has_infinity() {
         select(magnitude == format.nan_code(), magnitude, signed)
     } else {
         signed
-    };
+    }
+}
+
+#[cube]
+#[inline(always)]
+fn keep_nan(bits: u32, code: u32, #[comptime] format: Format) -> u32 {
     select((bits & MAGNITUDE) > INFINITY, format.nan_code(), code)
 }

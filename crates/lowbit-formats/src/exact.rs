@@ -113,26 +113,18 @@ fn long_division(x: u32, divisor: u32) -> (u32, i32, i32) {
     let a = a << borrow;
     // The estimate is a few units off, so the remainder is small and survives the wrap.
     let inverse = 1.0f32 / d as f32;
-    let estimate = (a as f32 * (inverse * 8_388_608.0)) as u32 - 16;
-    let remainder = wrapping_sub(a << 23, wrapping_mul(estimate, d));
+    let estimate = (a as f32 * (inverse * 8_388_608.0)) as i32 - 16;
+    let remainder = wrapping_sub(a << 23, wrapping_mul(estimate as u32, d)) as i32;
     // Rounding down may be one off next to a whole number, where the test below mends it.
-    let steps = (remainder as f32 * inverse) as u32;
-    let remainder = remainder as i32 - (steps * d) as i32;
+    let steps = (remainder as f32 * inverse) as i32;
+    let remainder = remainder - steps * d as i32;
     // No quotient of two significands lies halfway.
     let up = remainder * 2 > d as i32;
     (
-        estimate + steps + up as u32,
+        (estimate + steps + up as i32) as u32,
         a_exponent - d_exponent + 127 - borrow as i32,
         remainder - select(up, d as i32, 0i32),
     )
-}
-
-/// Signs a quotient. Zero, infinity and NaN over a finite divisor keep their magnitude.
-#[cube]
-#[inline(always)]
-fn quotient(x: u32, divisor: u32, finite: u32) -> u32 {
-    let magnitude = x & MAGNITUDE;
-    ((x ^ divisor) & SIGN) | select(magnitude >= INFINITY || magnitude == 0, magnitude, finite)
 }
 
 #[cube]
@@ -140,23 +132,36 @@ fn quotient(x: u32, divisor: u32, finite: u32) -> u32 {
 fn divide_bits(x: u32, divisor: u32) -> u32 {
     let (significand, exponent, remainder) = long_division(x & MAGNITUDE, divisor & MAGNITUDE);
     let wide = (significand << 6) as i32 + i32::min(i32::max(remainder, -1), 1);
-    quotient(x, divisor, pack(wide as u32, exponent))
+    // Zero, infinity and NaN keep their magnitude.
+    let magnitude = x & MAGNITUDE;
+    ((x ^ divisor) & SIGN)
+        | select(
+            magnitude >= INFINITY || magnitude == 0,
+            magnitude,
+            pack(wide as u32, exponent),
+        )
 }
 
-/// [`divide`] on integers, but a subnormal result is only some value under 2^-125. It is for results that
-/// will be encoded in a narrow format, where all those are zero.
+/// [`divide`] on integers, for a finite `x` and a quotient that does not overflow. One under 2^-126
+/// comes out as some value under 2^-125, which is zero in every narrow format all the same.
 #[cube]
 #[inline(always)]
-pub fn divide_element(x: u32, divisor: u32) -> u32 {
+pub fn divide_bounded(x: u32, divisor: u32) -> u32 {
     let (significand, exponent, _) = long_division(x & MAGNITUDE, divisor & MAGNITUDE);
-    quotient(x, divisor, join(significand, exponent))
+    join_bounded(x ^ divisor, significand, exponent)
 }
 
-/// [`divide_element`] for a divisor that is a power of two.
+/// [`divide_bounded`] for a divisor that is a power of two.
 #[cube]
 #[inline(always)]
 pub fn divide_by_power(x: u32, divisor: u32) -> u32 {
     let (significand, exponent) = unpack(x & MAGNITUDE);
     let (_, power) = unpack(divisor & MAGNITUDE);
-    quotient(x, divisor, join(significand, exponent - power + 127))
+    join_bounded(x ^ divisor, significand, exponent - (power - 127))
+}
+
+#[cube]
+#[inline(always)]
+fn join_bounded(sign: u32, significand: u32, exponent: i32) -> u32 {
+    (sign & SIGN) | (((i32::max(exponent - 1, 0) as u32) << 23) + significand)
 }

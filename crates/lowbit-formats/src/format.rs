@@ -150,7 +150,20 @@ impl Format {
     /// The largest finite value.
     #[inline(always)]
     pub const fn max_value(self) -> f32 {
-        f32::from_bits((self.max_code() << (23 - self.mantissa_bits)) + ((127 - self.bias) << 23))
+        f32::from_bits(self.limit(Overflow::Saturate))
+    }
+
+    /// Whether overflow gives the code after the largest finite one: infinity, or else NaN.
+    #[inline(always)]
+    pub(crate) const fn escapes(self, overflow: Overflow) -> bool {
+        matches!(overflow, Overflow::NonFinite) && self.has_nan()
+    }
+
+    /// The bits of the f32 that magnitudes are clamped to before they are rounded.
+    #[inline(always)]
+    pub(crate) const fn limit(self, overflow: Overflow) -> u32 {
+        let code = self.max_code() + self.escapes(overflow) as u32;
+        (code << (23 - self.mantissa_bits)) + ((127 - self.bias) << 23)
     }
 
     /// Whether every value of `other`, infinity included, is a value of this format.

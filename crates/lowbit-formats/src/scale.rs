@@ -105,6 +105,21 @@ pub fn block_scale_of_code(
     )
 }
 
+/// A key whose signed maximum over some values, starting from `finite_key(0)`, is the key of their
+/// largest finite magnitude. Infinity and NaN carry into the sign, and lose.
+#[cube]
+#[inline(always)]
+pub fn finite_key(bits: u32) -> i32 {
+    ((bits & MAGNITUDE) + MIN_NORMAL) as i32
+}
+
+/// The magnitude that a [`finite_key`] stands for.
+#[cube]
+#[inline(always)]
+pub fn magnitude_of_key(key: i32) -> u32 {
+    key as u32 - MIN_NORMAL
+}
+
 /// Whether a scale is finite and not zero. A block with any other stores zero codes.
 #[cube]
 #[inline(always)]

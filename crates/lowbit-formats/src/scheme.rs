@@ -85,7 +85,7 @@ pub enum SchemeError {
 /// How a tensor is quantized. The constants are the usual ones; [`Scheme::new`] makes the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Scheme {
-    element: DType,
+    element: Format,
     block: Block,
     scale: Scale,
 }
@@ -98,14 +98,14 @@ const MX: Scale = Scale::E8M0(ScaleRule::Floor);
 
 impl Scheme {
     /// E4M3 with one f32 scale.
-    pub const FP8_TENSOR: Self = Self::of(DType::E4M3, Block::Tensor, Scale::F32);
+    pub const FP8_TENSOR: Self = Self::of(Format::E4M3, Block::Tensor, Scale::F32);
     /// E4M3 with an f32 scale for each row.
-    pub const FP8_ROW: Self = Self::of(DType::E4M3, Block::Row, Scale::F32);
+    pub const FP8_ROW: Self = Self::of(Format::E4M3, Block::Row, Scale::F32);
     /// E4M3 with an f32 scale for each 1×128.
-    pub const FP8_GROUP: Self = Self::of(DType::E4M3, row_tile(128), Scale::F32);
+    pub const FP8_GROUP: Self = Self::of(Format::E4M3, row_tile(128), Scale::F32);
     /// E4M3 with an f32 scale for each 128×128.
     pub const FP8_BLOCK: Self = Self::of(
-        DType::E4M3,
+        Format::E4M3,
         Block::Tile {
             rows: 128,
             cols: 128,
@@ -113,13 +113,13 @@ impl Scheme {
         Scale::F32,
     );
     /// E4M3 with an E8M0 scale for each 32.
-    pub const MXFP8: Self = Self::of(DType::E4M3, row_tile(32), MX);
+    pub const MXFP8: Self = Self::of(Format::E4M3, row_tile(32), MX);
     /// E2M3 with an E8M0 scale for each 32.
-    pub const MXFP6: Self = Self::of(DType::E2M3, row_tile(32), MX);
+    pub const MXFP6: Self = Self::of(Format::E2M3, row_tile(32), MX);
     /// E2M1 with an E8M0 scale for each 32.
-    pub const MXFP4: Self = Self::of(DType::E2M1, row_tile(32), MX);
+    pub const MXFP4: Self = Self::of(Format::E2M1, row_tile(32), MX);
     /// E2M1 with an E4M3 scale for each 16, times one f32.
-    pub const NVFP4: Self = Self::of(DType::E2M1, row_tile(16), Scale::E4M3(Global::Multiplies));
+    pub const NVFP4: Self = Self::of(Format::E2M1, row_tile(16), Scale::E4M3(Global::Multiplies));
 
     /// The usual schemes, by name.
     pub const PRESETS: [(&'static str, Self); 8] = [
@@ -133,7 +133,7 @@ impl Scheme {
         ("nvfp4", Self::NVFP4),
     ];
 
-    const fn of(element: DType, block: Block, scale: Scale) -> Self {
+    const fn of(element: Format, block: Block, scale: Scale) -> Self {
         Self {
             element,
             block,
@@ -143,10 +143,11 @@ impl Scheme {
 
     /// A scheme from its parts, if they make sense together.
     pub fn new(element: DType, block: Block, scale: Scale) -> Result<Self, SchemeError> {
-        let scheme = Self::of(element.unpacked(), block, scale);
-        if !element.format().is_some_and(Format::is_narrow) {
-            return Err(SchemeError::Element(element));
-        }
+        let format = element
+            .format()
+            .filter(|format| format.is_narrow())
+            .ok_or(SchemeError::Element(element))?;
+        let scheme = Self::of(format, block, scale);
         if let Block::Tile { rows, cols } = block {
             let fits = |side: u32, least| side.is_power_of_two() && (least..=128).contains(&side);
             if !fits(rows, 1) || !fits(cols, 16) {
@@ -175,8 +176,8 @@ impl Scheme {
     }
 
     /// The type of the codes.
-    pub const fn element(self) -> DType {
-        self.element
+    pub fn element(self) -> DType {
+        self.element.into()
     }
 
     /// The values that share a scale.
@@ -193,7 +194,7 @@ impl Scheme {
     /// The format of the codes.
     #[inline(always)]
     pub const fn element_format(self) -> Format {
-        self.element.format().expect("`new` admits only floats")
+        self.element
     }
 
     /// The type that quantizing stores scales in.
@@ -269,7 +270,7 @@ impl fmt::Display for Scheme {
         };
         f.pad(&format!(
             "{}/{}/{}{detail}",
-            self.element,
+            self.element(),
             self.block,
             self.scale_dtype()
         ))

@@ -2,13 +2,14 @@
 
 use super::Target;
 use cubecl::prelude::*;
-use lowbit_formats::codec::{INFINITY, MAGNITUDE, MIN_NORMAL, SIGN};
+use lowbit_formats::Format;
+use lowbit_formats::codec::{INFINITY, MAGNITUDE, MIN_NORMAL, ONE, SIGN};
 use lowbit_formats::exact::{self, Floats};
 
 /// What is known of a divisor and its dividends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Division {
-    /// The divisor is a power of two from 2^-127 to 2^127.
+    /// As for `Bounded`, and the divisor is a power of two from 2^-127 to 2^127.
     ByPower,
     /// The dividends are finite, and their quotients far from overflow.
     Bounded,
@@ -16,13 +17,61 @@ pub enum Division {
     Any,
 }
 
-/// The IEEE product of a decoded narrow code and a scale.
+/// Scales from 2^-109 up to 2^111 take no narrow value outside the normal range.
+const ORDINARY_SCALES: (u32, u32) = (18 << 23, 238 << 23);
+
+/// Replaces `len` values of `format`, from `first` on, by their IEEE products with a scale. With
+/// `saturate`, infinity becomes the largest f32.
 #[cube]
-pub fn scale_element(element: f32, scale: u32, #[comptime] target: Target) -> f32 {
-    match target.floats() {
-        Floats::Ieee => element * f32::from_bits(scale),
-        Floats::Loose => f32::from_bits(exact::multiply_element(element.to_bits(), scale)),
+pub fn scale_elements(
+    values: &mut Array<f32>,
+    #[comptime] first: usize,
+    #[comptime] len: usize,
+    scale: u32,
+    #[comptime] format: Format,
+    #[comptime] saturate: bool,
+    #[comptime] target: Target,
+) {
+    if comptime![target.floats() == Floats::Ieee] {
+        #[unroll]
+        for i in first..first + len {
+            values[i] = clamp_infinity((values[i] * f32::from_bits(scale)).to_bits(), saturate);
+        }
+    } else {
+        let ordinary = scale >= ORDINARY_SCALES.0 && scale < ORDINARY_SCALES.1;
+        let factor = f32::from_bits(select(ordinary, scale, ONE));
+        #[unroll]
+        for i in first..first + len {
+            let (bits, magnitude) = (values[i].to_bits(), values[i].to_bits() & MAGNITUDE);
+            let product = (f32::from_bits(magnitude) * factor).to_bits() | (bits & SIGN);
+            let special = (magnitude >= INFINITY) & format.has_nan();
+            let clamped = if format.has_infinity() && saturate {
+                select(ordinary, clamp_infinity(bits, true).to_bits(), bits)
+            } else {
+                bits
+            };
+            values[i] = f32::from_bits(select(special, clamped, product));
+        }
+        // A loop that rotates the values keeps this rare path short, which matters where both sides
+        // of a branch always run.
+        for _ in 0..select(ordinary, 0usize, len) {
+            let product = exact::multiply_element(values[first].to_bits(), scale);
+            #[unroll]
+            for i in first..first + len - 1 {
+                values[i] = values[i + 1];
+            }
+            values[first + len - 1] = clamp_infinity(product, saturate);
+        }
     }
+}
+
+#[cube]
+fn clamp_infinity(bits: u32, #[comptime] saturate: bool) -> f32 {
+    f32::from_bits(select(
+        ((bits & MAGNITUDE) == INFINITY) & saturate,
+        bits - 1,
+        bits,
+    ))
 }
 
 /// A value that encodes in any narrow format as the IEEE quotient `x / divisor` does. Whatever
@@ -35,10 +84,10 @@ pub fn divide(
     #[comptime] target: Target,
 ) -> f32 {
     if comptime![target.floats() == Floats::Loose] {
-        f32::from_bits(if comptime![division == Division::ByPower] {
-            exact::divide_by_power(x.to_bits(), divisor)
-        } else {
-            exact::divide_element(x.to_bits(), divisor)
+        f32::from_bits(match division {
+            Division::ByPower => exact::divide_by_power(x.to_bits(), divisor),
+            Division::Bounded => exact::divide_bounded(x.to_bits(), divisor),
+            Division::Any => exact::divide(x.to_bits(), divisor, Floats::Loose),
         })
     } else if comptime![division == Division::ByPower] {
         x * (1.0f32 / f32::from_bits(divisor))

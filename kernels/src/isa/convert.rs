@@ -1,7 +1,7 @@
 //! Conversions between f32 values and packed words: the chip's instructions, their models, or the
 //! codec. Lengths must fill whole words.
 
-use super::{Language, Target, amd, float_codec, native, ptx};
+use super::{Language, Target, amd, float_decode, native, ptx};
 use crate::packing::{code_at, put_code, top_aligned, words_for};
 use cubecl::prelude::*;
 use lowbit_formats::codec::{self, INFINITY, MAGNITUDE};
@@ -33,7 +33,6 @@ enum Body {
     Amd,
     /// AMD's FP6 instructions take whole runs.
     AmdSixes,
-    FloatCodec,
     Codec,
 }
 
@@ -46,7 +45,6 @@ fn body(format: Format, overflow: Overflow, target: Target) -> Body {
             Body::AmdSixes
         }
         Language::Hip if usual && target.converts(format) => Body::Amd,
-        _ if usual && format.is_narrow() && target.floats() == Floats::Ieee => Body::FloatCodec,
         _ => Body::Codec,
     }
 }
@@ -93,8 +91,8 @@ pub fn decode(
     } else {
         #[unroll]
         for i in 0..len {
-            values[i] = if comptime![body == Body::FloatCodec] {
-                float_codec::decode(top_aligned(words, i, format), format)
+            values[i] = if comptime![format.is_narrow() && target.floats() == Floats::Ieee] {
+                float_decode::decode(top_aligned(words, i, format), format)
             } else {
                 f32::from_bits(codec::decode(code_at(words, i, format.bits()), format))
             };
@@ -218,12 +216,8 @@ pub fn encode(
     } else {
         #[unroll]
         for i in 0..len {
-            let code = if comptime![body == Body::FloatCodec] {
-                select(
-                    is_nan(values[i], range),
-                    format.nan_code(),
-                    float_codec::encode(values[i], format),
-                )
+            let code = if comptime![range == Range::NoNan] {
+                codec::encode_number(values[i].to_bits(), format, Overflow::Saturate)
             } else {
                 codec::encode(values[i].to_bits(), format, range.overflow())
             };

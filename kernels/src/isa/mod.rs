@@ -5,7 +5,7 @@ mod amd;
 pub mod arithmetic;
 pub mod convert;
 pub mod copy;
-mod float_codec;
+mod float_decode;
 pub mod mma;
 mod mma_model;
 mod native;

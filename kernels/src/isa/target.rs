@@ -51,6 +51,7 @@ pub struct Target {
     pub(crate) async_copy: bool,
     shared_bytes: usize,
     on_cpu: bool,
+    has_u64: bool,
 }
 
 impl Target {
@@ -66,6 +67,7 @@ impl Target {
         async_copy: false,
         shared_bytes: 16 << 10,
         on_cpu: false,
+        has_u64: false,
     };
     /// A WebGPU adapter that runs on the CPU, such as lavapipe, where loads cost far more than sums.
     pub const WGSL_CPU: Self = Self {
@@ -208,6 +210,16 @@ impl Target {
             shared_bytes,
             ..self
         }
+    }
+
+    /// This target, on a device that does or does not have 64-bit integers.
+    pub const fn with_u64(self, has_u64: bool) -> Self {
+        Self { has_u64, ..self }
+    }
+
+    /// Whether to move words in pairs. A CPU adapter pays for each lane of each component.
+    pub(crate) const fn pairs_words(self) -> bool {
+        self.on_cpu && self.has_u64
     }
 
     /// This target with its conversions and exact arithmetic done in software.

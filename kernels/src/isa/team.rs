@@ -50,11 +50,12 @@ pub fn reduce_each(
     }
     if team > shuffled {
         let rounds = comptime![rounds(shuffled, team, if shuffled > 1 { 16 } else { 4 })];
-        let mut shared = Shared::<[u32]>::new_slice(count * units);
+
         let unit = UNIT_POS as usize;
         #[unroll]
         for round in 0..rounds.len() {
             let (stride, radix) = comptime![rounds[round]];
+            let mut shared = Shared::<[u32]>::new_slice(count * units);
             #[unroll]
             for i in 0..count {
                 shared[unit + i * units] = values[i];
@@ -73,6 +74,9 @@ pub fn reduce_each(
                     );
                 }
             }
+        }
+        // With more rounds, each one's barrier keeps the others' memory from being written too soon.
+        if rounds.len() == 1 {
             sync_cube();
         }
     }

@@ -1,6 +1,7 @@
 //! From sums to outputs: `alpha·scales·sum + beta·C + bias`.
 
-use super::work::{Problem, Side, Work, scale_or_one};
+use super::work::{Problem, Side, Work};
+use crate::input::scale_or_one;
 use crate::isa::Target;
 use crate::isa::convert::{Range, encode};
 use crate::packing::{word_of, words_for};
@@ -42,7 +43,7 @@ impl Epilogue {
         let w_scale = scale_or_one(&self.w_scales, work.row(Side::Weights, across), 0usize);
         let mut value = sum * w_scale * x_scale * self.alpha;
         let (row, col) = (
-            work.output_first + work.m_start + down,
+            work.output_first + usize::min(work.m_start + down, work.m - 1),
             usize::min(work.n_start + across, work.n - 1),
         );
         #[unroll]
@@ -64,10 +65,11 @@ impl Epilogue {
     ) {
         let (format, target) = comptime![(self.format, self.target)];
         let (row, col) = (work.m_start + down, work.n_start + across);
+        // Outside the branch, loads of scales are shared between calls and overlap.
+        let mut values = Array::<f32>::new(2usize);
+        values[0] = self.finish(work, down, across, first);
+        values[1] = self.finish(work, down, across + 1, second);
         if row < work.m && col < work.n {
-            let mut values = Array::<f32>::new(2usize);
-            values[0] = self.finish(work, down, across, first);
-            values[1] = self.finish(work, down, across + 1, second);
             let word = word_of((work.output_first + row) * self.pitch + col, format);
             if comptime![format != Format::F32] {
                 let words = encode(

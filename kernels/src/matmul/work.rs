@@ -1,6 +1,6 @@
 //! Which part of a product a cube computes.
 
-use crate::input::{Axis, strided};
+use crate::input::{Axis, scale_or_one, strided};
 use crate::{Input, Scales};
 use cubecl::prelude::*;
 
@@ -152,14 +152,5 @@ impl Operand {
             }
         }
         values
-    }
-}
-
-#[cube]
-pub(super) fn scale_or_one(scales: &ComptimeOption<Scales>, row: usize, col: usize) -> f32 {
-    #[comptime]
-    match scales {
-        ComptimeOption::Some(scales) => scales.at(row, col),
-        ComptimeOption::None => 1.0f32.runtime(),
     }
 }

@@ -17,7 +17,7 @@ use lowbit_formats::Scheme;
 use lowbit_formats::codec::ONE;
 use lowbit_formats::scale::{global_scale, scale_code};
 
-/// Where partial maxima go: one for each cube.
+/// Where partial maxima go: one for each [`PatchShape::partial_team`].
 #[derive(CubeType, CubeLaunch)]
 pub struct Partials {
     words: Words,
@@ -32,9 +32,11 @@ impl Partials {
     fn store(&mut self, patch: &Patch, values: &Array<f32>) {
         let shape = comptime![patch.shape];
         let mine = largest(values, shape.values(), comptime![self.finite_only]);
-        let amax = reduce(mine, Fold::Max, shape.units(), shape.units(), shape.target);
-        if UNIT_POS == 0 && CUBE_POS < self.cubes {
-            self.words.set(CUBE_POS, amax);
+        let team = shape.partial_team();
+        let amax = reduce(mine, Fold::Max, team, shape.units(), shape.target);
+        let unit = CUBE_POS * shape.units() + UNIT_POS as usize;
+        if unit % team == 0 && CUBE_POS < self.cubes {
+            self.words.set(unit / team, amax);
         }
     }
 

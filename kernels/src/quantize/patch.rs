@@ -6,7 +6,8 @@ use crate::isa::Target;
 use crate::isa::team::{Fold, reduce};
 use crate::packing::{RUN, copy};
 use cubecl::prelude::*;
-use lowbit_formats::codec::{INFINITY, MAGNITUDE};
+use lowbit_formats::codec::MAGNITUDE;
+use lowbit_formats::scale::{finite_key, magnitude_of_key};
 
 /// The comptime shape of a patch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -75,6 +76,15 @@ impl PatchShape {
         self.team.max(128)
     }
 
+    /// The units that share a partial maximum. On a CPU, a store costs less than a barrier.
+    pub fn partial_team(self) -> usize {
+        if self.target.on_cpu() {
+            1
+        } else {
+            self.units()
+        }
+    }
+
     /// The patches that a cube holds.
     pub fn per_cube(self) -> usize {
         self.units() / self.team
@@ -137,7 +147,10 @@ impl Patch {
     /// Whether this unit's run number `i` lies in one of the tensor's rows, and its row and column.
     pub fn run(&self, #[comptime] i: usize) -> (bool, usize, usize) {
         let shape = comptime![self.shape];
-        let slot = UNIT_POS as usize % shape.team + i * shape.team;
+        let lane = UNIT_POS as usize % shape.team;
+        // Eight units side by side fill a GPU's cache lines, and keep a CPU's reads in order.
+        let abreast = comptime![shape.team.min(8)];
+        let slot = lane / abreast * (abreast * shape.repeat()) + lane % abreast + i * abreast;
         let down = if shape.rows == 1 {
             0usize.runtime()
         } else {
@@ -207,18 +220,19 @@ pub(crate) fn largest(
     #[comptime] len: usize,
     #[comptime] finite_only: bool,
 ) -> u32 {
-    let mut amax = 0u32;
-    #[unroll]
-    for i in 0..len {
-        let magnitude = values[i].to_bits() & MAGNITUDE;
-        amax = u32::max(
-            amax,
-            if finite_only {
-                select(magnitude < INFINITY, magnitude, 0u32)
-            } else {
-                magnitude
-            },
-        );
+    if finite_only {
+        let mut key = finite_key(0u32);
+        #[unroll]
+        for i in 0..len {
+            key = i32::max(key, finite_key(values[i].to_bits()));
+        }
+        magnitude_of_key(key)
+    } else {
+        let mut amax = 0u32;
+        #[unroll]
+        for i in 0..len {
+            amax = u32::max(amax, values[i].to_bits() & MAGNITUDE);
+        }
+        amax
     }
-    amax
 }

@@ -6,9 +6,9 @@ use crate::{Result, Tensor};
 use cubecl::prelude::*;
 use lowbit_formats::random;
 use lowbit_kernels::isa::Target;
-use lowbit_kernels::packing::access_width;
+use lowbit_kernels::packing::words_for;
 use lowbit_kernels::rounding::{Seed, SeedLaunch};
-use lowbit_kernels::{Axis, AxisLaunch, Input, InputLaunch, ScalesLaunch, WordsArg};
+use lowbit_kernels::{Axis, AxisLaunch, Input, InputLaunch, ScalesLaunch, Width, WordsArg};
 
 /// How a kernel reads a tensor.
 #[derive(Clone, Copy)]
@@ -30,13 +30,6 @@ impl Access {
     }
 }
 
-pub(super) fn words(buffer: &Buffer, width: usize) -> WordsArg {
-    WordsArg {
-        handle: handle(buffer),
-        width,
-    }
-}
-
 pub(super) fn axes(axes: &[(usize, usize)]) -> SequenceArg<Axis> {
     axes.iter()
         .map(|&(size, stride)| AxisLaunch::new(size, stride))
@@ -50,6 +43,14 @@ pub(super) fn seed(seed: Option<u64>) -> ComptimeOptionArgs<Seed> {
 }
 
 impl Gpu {
+    /// A buffer that a kernel accesses in pieces of so many words.
+    pub(super) fn words(&self, buffer: &Buffer, piece: usize) -> WordsArg {
+        WordsArg {
+            handle: handle(buffer),
+            width: Width::widest(piece, self.target),
+        }
+    }
+
     pub(crate) fn input(
         &self,
         tensor: &Tensor,
@@ -60,9 +61,9 @@ impl Gpu {
         self.check_values(layout.end().max(layout.len()))?;
         let (aligned, width) = match access {
             Access::Gather => (false, 1),
-            Access::Pieces(len) => (true, access_width(len, format)),
+            Access::Pieces(len) => (true, words_for(len, format)),
         };
-        let (words, rows) = (words(tensor.buffer(), width), axes(&layout.row_axes()));
+        let (words, rows) = (self.words(tensor.buffer(), width), axes(&layout.row_axes()));
         Ok(InputLaunch::new(
             words,
             layout.offset(),

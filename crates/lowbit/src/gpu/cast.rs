@@ -1,12 +1,13 @@
 //! Planning and launching the elementwise kernel.
 
-use super::arguments::{Access, seed, words};
+use super::arguments::{Access, seed};
 use super::{Gpu, launch};
 use crate::Result;
 use crate::backend::{Buffer, CastWork};
 use crate::tensor::packed_size;
+use lowbit_formats::Block;
 use lowbit_kernels::cast::{CastPlan, ExtentLaunch, cast as kernel};
-use lowbit_kernels::packing::{access_width, words_for};
+use lowbit_kernels::packing::words_for;
 
 /// The words of input that each unit keeps in flight.
 const WORDS_IN_FLIGHT: usize = 8;
@@ -35,10 +36,16 @@ pub(super) fn cast(gpu: &Gpu, work: &CastWork) -> Result<Buffer> {
         (
             Access::Pieces(wide),
             wide,
-            (WORDS_IN_FLIGHT / words_for(wide, from)).clamp(1, (32 / wide).max(1)),
+            (WORDS_IN_FLIGHT / words_for(wide, from)).max(1),
         )
     } else {
         (Access::Gather, CastPlan::gathered_len(from, to), 1)
+    };
+
+    let together = match work.scaling.map(|scaling| scaling.block) {
+        Some(_) if !aligned => 1,
+        Some(Block::Tile { cols, .. }) => len.min(cols as usize),
+        _ => len,
     };
 
     let pieces = (layout.rows() * work.pitch).div_ceil(len);
@@ -55,12 +62,13 @@ pub(super) fn cast(gpu: &Gpu, work: &CastWork) -> Result<Buffer> {
         gpu.input(input, access, target)?,
         scales.into(),
         seed(work.seed),
-        words(&output, access_width(len, to)),
+        gpu.words(&output, words_for(len, to)),
         ExtentLaunch::new(layout.rows(), work.pitch, pieces),
         CastPlan {
             to,
             overflow: work.overflow,
             len,
+            together,
             repeat,
             flat,
             target

@@ -1,6 +1,6 @@
 //! Launching the products.
 
-use super::arguments::{Access, axes, words};
+use super::arguments::{Access, axes};
 use super::matmul_plan::{Kernel, Plan};
 use super::{Gpu, launch};
 use crate::Result;
@@ -39,7 +39,7 @@ pub(super) fn matmul(gpu: &Gpu, work: &MatmulWork) -> Result<Buffer> {
         let partials = gpu.output((slices * rows).saturating_mul(pitch), Format::F32)?;
         let (none, target) = (|| ComptimeOptionArgs::None, launcher.plan.target);
         launcher.product(EpilogueLaunch::new(
-            words(&partials, 2),
+            gpu.words(&partials, 2),
             pitch,
             1.0,
             none(),
@@ -54,7 +54,7 @@ pub(super) fn matmul(gpu: &Gpu, work: &MatmulWork) -> Result<Buffer> {
             sum_slices,
             (rows * pitch / 2).div_ceil(SUM_UNITS),
             SUM_UNITS,
-            words(&partials, 2),
+            gpu.words(&partials, 2),
             launcher.problem(),
             epilogue
         );
@@ -142,7 +142,9 @@ impl Launcher<'_> {
             self.scales(&work.w, &work.w.outer)?,
         );
         let odd = work.pitch() % 2 == 1;
-        let output = words(output, if format == Format::F32 && !odd { 2 } else { 1 });
+        let output = self
+            .gpu
+            .words(output, if format == Format::F32 && !odd { 2 } else { 1 });
         Ok(EpilogueLaunch::new(
             output,
             work.pitch(),

@@ -9,6 +9,7 @@ mod self_check;
 
 use crate::backend::*;
 use crate::{Error, Result};
+use cubecl::ir::{ElemType, UIntKind};
 use cubecl::prelude::{Client, CubeCount, CubeKernel};
 use cubecl::server::{Handle, ServerError};
 use lowbit_formats::Format;
@@ -86,7 +87,9 @@ impl Gpu {
             max_buffer_bytes: properties.memory.max_page_size,
             memory_id: client.service_id().to_string(),
         };
-        let target = target.with_shared_bytes(properties.hardware.max_shared_memory_size);
+        let target = target
+            .with_shared_bytes(properties.hardware.max_shared_memory_size)
+            .with_u64(properties.supports_type(ElemType::UInt(UIntKind::U64)));
         let verdicts = target.is_native().then(Arc::default);
         Self {
             runtime: Runtime::Client(client),

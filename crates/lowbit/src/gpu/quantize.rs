@@ -1,6 +1,6 @@
 //! Planning and launching the quantizing kernels.
 
-use super::arguments::{Access, seed, words};
+use super::arguments::{Access, seed};
 use super::{Gpu, launch};
 use crate::backend::{Buffer, QuantizeBuffers, QuantizeWork, Scaling};
 use crate::{Layout, Result, Tensor};
@@ -8,7 +8,7 @@ use cubecl::prelude::ComptimeOptionArgs;
 use lowbit_formats::{Block, DType, Format};
 use lowbit_kernels::InputLaunch;
 use lowbit_kernels::isa::{Target, arithmetic::Division};
-use lowbit_kernels::packing::{RUN, access_width};
+use lowbit_kernels::packing::{RUN, words_for};
 use lowbit_kernels::quantize::{self as kernels, *};
 
 /// A tensor's patches, and the work that they serve.
@@ -88,7 +88,7 @@ impl<'a> Tiling<'a> {
     fn codes(&self, codes: &Buffer) -> CodesLaunch {
         let (work, format) = (self.work, self.work.scheme.element_format());
         CodesLaunch::new(
-            words(codes, access_width(RUN, format)),
+            self.gpu.words(codes, words_for(RUN, format)),
             work.input.layout().cols(),
             work.pitch,
             seed(work.seed),
@@ -106,18 +106,22 @@ impl<'a> Tiling<'a> {
         Ok(QuantizerLaunch::new(
             self.patches(),
             self.codes(codes),
-            words(scales, 1),
+            self.gpu.words(scales, 1),
             global,
             self.work.scheme,
         ))
     }
 
+    fn partial_count(&self) -> usize {
+        self.cubes() * self.shape.units() / self.shape.partial_team()
+    }
+
     fn new_partials(&self) -> Result<Buffer> {
-        self.gpu.output(self.cubes(), Format::F32)
+        self.gpu.output(self.partial_count(), Format::F32)
     }
 
     fn partials(&self, partials: &Buffer, finite_only: bool) -> PartialsLaunch {
-        PartialsLaunch::new(words(partials, 1), self.cubes(), finite_only)
+        PartialsLaunch::new(self.gpu.words(partials, 1), self.cubes(), finite_only)
     }
 
     /// Reads the input once, for the amax of each cube's patches.
@@ -144,10 +148,10 @@ impl<'a> Tiling<'a> {
             finish_amax,
             groups,
             FINISH_UNITS,
-            words(partials, 1),
-            words(&output, 1),
+            self.gpu.words(partials, 1),
+            self.gpu.words(&output, 1),
             groups,
-            self.cubes() / groups,
+            self.partial_count() / groups,
             purpose,
             self.target()
         );

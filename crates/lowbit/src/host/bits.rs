@@ -19,6 +19,19 @@ pub(super) fn code(bytes: &[u8], bits: u32, index: usize) -> u32 {
     }
 }
 
+/// Starts loading the next chunk, so that memory is busy while this one is worked on.
+#[inline(always)]
+fn prefetch(bytes: &[u8], start: usize, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.iter().skip(start).take(len).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch reads nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(line).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (bytes, start, len);
+}
+
 /// Sets `out` to `map` of the codes from `first` on: at most [`CHUNK`] of them.
 #[inline(always)]
 pub(super) fn load(
@@ -34,6 +47,11 @@ pub(super) fn load(
             *out = map(field);
         }
     }
+    prefetch(
+        bytes,
+        (first + CHUNK) * bits as usize / 8,
+        out.len() * bits as usize / 8,
+    );
     match bits {
         32 => each(&bytes[first * 4..], out, |field| {
             map(u32::from_le_bytes(field))

@@ -1,16 +1,25 @@
 //! The codec over slices, compiled for each format and for each instruction set.
 
 use super::bits;
-use lowbit_formats::{Format, Overflow, codec, random};
+use lowbit_formats::{
+    Format, Global, Overflow, Scale, Scheme, codec, exact::Floats, random, scale,
+};
 
-/// Runs a block with the widest vector instructions that this CPU has.
+/// Runs a block with the widest vector instructions that this CPU has. Only what is inlined into
+/// it gets them.
 macro_rules! vectorised {
     ($body:expr) => {
-        pulp::Arch::new().dispatch(
+        dispatch(
             #[inline(always)]
             || $body,
         )
     };
+}
+
+/// The `FnOnce` bound makes the closure need no shim, which would not be inlined.
+#[inline(always)]
+fn dispatch<R>(body: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(body)
 }
 
 /// [`vectorised`], with a run-time format as the constant `$name`, so that the codec folds.
@@ -28,8 +37,6 @@ macro_rules! with_format {
         }
     };
 }
-
-pub(super) use vectorised;
 
 /// How values become codes.
 #[derive(Clone, Copy)]
@@ -101,100 +108,47 @@ pub(super) fn encode(
     }
 }
 
-/// Calls `apply` on each block of `width` items and its partner. Common widths are unrolled.
-#[inline(always)]
-fn blocks<T>(
-    items: &mut [u32],
-    width: usize,
-    partners: impl Iterator<Item = T>,
-    apply: impl Fn(&mut [u32], T),
-) {
-    #[inline(always)]
-    fn fixed<const N: usize, T>(
-        items: &mut [u32],
-        mut partners: impl Iterator<Item = T>,
-        apply: impl Fn(&mut [u32], T),
-    ) {
-        let (whole, rest) = items.as_chunks_mut::<N>();
-        for (block, partner) in whole.iter_mut().zip(partners.by_ref()) {
-            apply(block, partner);
-        }
-        if let Some(partner) = partners.next() {
-            apply(rest, partner);
-        }
+/// The largest magnitude, NaN above all.
+pub(super) fn amax(values: &[u32]) -> u32 {
+    vectorised!(
+        values
+            .iter()
+            .fold(0, |amax: u32, value| amax.max(value & codec::MAGNITUDE))
+    )
+}
+
+/// Replaces each block's amax by the code of its scale.
+pub(super) fn scale_codes(amax: &mut [u32], global: u32, scheme: Scheme) {
+    // Each arm knows its kind of scale, so its loop has no branch.
+    macro_rules! for_each_kind {
+        ($($kind:pat),*) => {
+            vectorised!(match scheme.scale() {
+                $($kind => for amax in amax {
+                    *amax = scale::scale_code(*amax, global, scheme, Floats::Ieee);
+                })*
+            })
+        };
     }
-    match width {
-        16 => fixed::<16, T>(items, partners, apply),
-        32 => fixed::<32, T>(items, partners, apply),
-        _ => {
-            for (block, partner) in items.chunks_mut(width).zip(partners) {
-                apply(block, partner);
-            }
-        }
-    }
+    for_each_kind!(
+        Scale::F32,
+        Scale::PowerOfTwo(_),
+        Scale::E8M0(_),
+        Scale::E4M3(Global::Multiplies),
+        Scale::E4M3(Global::Divides)
+    );
 }
 
-/// Multiplies each block of `width` values by its scale.
-pub(super) fn multiply(values: &mut [u32], width: usize, scales: &[u32]) {
-    vectorised!(blocks(
-        values,
-        width,
-        scales.iter(),
-        #[inline(always)]
-        |block, &scale| {
-            for value in block {
-                *value = (f32::from_bits(*value) * f32::from_bits(scale)).to_bits();
-            }
-        }
-    ))
-}
-
-/// Divides each block of `width` values by its scale. A scale that is no divisor gives zeros.
-pub(super) fn divide(values: &mut [u32], width: usize, scales: &[u32]) {
-    vectorised!(blocks(
-        values,
-        width,
-        scales.iter(),
-        #[inline(always)]
-        |block, &scale| {
-            let keep = if lowbit_formats::scale::is_divisor(scale) {
-                u32::MAX
-            } else {
-                0
-            };
-            for value in block {
-                *value = (f32::from_bits(*value) / f32::from_bits(scale)).to_bits() & keep;
-            }
-        }
-    ))
-}
-
-/// Raises each amax to the largest magnitude of its block of `width` values.
-pub(super) fn raise_amax(values: &mut [u32], width: usize, amax: &mut [u32]) {
-    vectorised!(blocks(
-        values,
-        width,
-        amax.iter_mut(),
-        #[inline(always)]
-        |block, amax| {
-            *amax = block
-                .iter()
-                .fold(0, |amax: u32, value| amax.max(value & codec::MAGNITUDE))
-                .max(*amax);
-        }
-    ))
+/// Combines stored scales with the whole-tensor one.
+pub(super) fn apply_global(scales: &mut [u32], global: u32, convention: Global) {
+    vectorised!(for stored in scales {
+        *stored = scale::block_scale(*stored, global, Some(convention), Floats::Ieee);
+    });
 }
 
 /// The largest finite magnitude.
 pub(super) fn finite_amax(values: &[u32]) -> u32 {
-    let finite = |magnitude| {
-        if magnitude < codec::INFINITY {
-            magnitude
-        } else {
-            0
-        }
-    };
-    vectorised!(values.iter().fold(0, |amax: u32, value| {
-        amax.max(finite(value & codec::MAGNITUDE))
-    }))
+    let key = vectorised!(values.iter().fold(scale::finite_key(0), |key, &value| {
+        key.max(scale::finite_key(value))
+    }));
+    scale::magnitude_of_key(key)
 }

@@ -2,6 +2,7 @@
 //! current rayon pool.
 
 pub(crate) mod bits;
+mod blocks;
 mod cast;
 mod dot;
 mod lanes;

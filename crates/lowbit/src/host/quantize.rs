@@ -2,14 +2,14 @@
 //! still in cache.
 
 use super::bits::CHUNK;
-use super::lanes::{self, Encoding, vectorised};
+use super::lanes::{self, Encoding};
 use super::memory::Memory;
 use super::reader::{Reader, ScaleReader, block_width};
-use super::{Lanes, TASK};
+use super::{Lanes, TASK, blocks};
 use crate::Result;
 use crate::backend::{QuantizeBuffers, QuantizeWork};
 use crate::tensor::packed_size;
-use lowbit_formats::scale::{block_scale_of_code, global_scale, scale_code};
+use lowbit_formats::scale::{global_scale, scale_code};
 use lowbit_formats::{Block, Overflow, codec, exact::Floats};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -49,15 +49,16 @@ pub(super) fn quantize(work: &QuantizeWork) -> Result<QuantizeBuffers> {
     let source = if let Some(given) = work.given {
         Source::Given(ScaleReader::new(given, work.input))
     } else if scheme.block() == Block::Tensor {
-        let scale = scale_code(job.amax(&tasks, amax), codec::ONE, scheme, Floats::Ieee);
-        scales = Some(scalar(scale)?);
-        Source::Fixed(scale)
-    } else if scheme.global().is_some() {
-        let scale = global_scale(
-            job.amax(&tasks, |values| lanes::finite_amax(values)),
+        let scale = scale_code(
+            job.amax(&tasks, lanes::amax),
+            codec::ONE,
             scheme,
             Floats::Ieee,
         );
+        scales = Some(scalar(scale)?);
+        Source::Fixed(scale)
+    } else if scheme.global().is_some() {
+        let scale = global_scale(job.amax(&tasks, lanes::finite_amax), scheme, Floats::Ieee);
         global = Some(scalar(scale)?);
         Source::Computed(scale)
     } else {
@@ -136,12 +137,6 @@ fn take<'a>(bytes: &mut &'a mut [u8], len: usize) -> &'a mut [u8] {
         .expect("the output was sized for all bands")
 }
 
-fn amax(values: &mut [u32]) -> u32 {
-    let mut amax = [0];
-    lanes::raise_amax(values, usize::MAX, &mut amax);
-    amax[0]
-}
-
 /// `range`, cut every `step`.
 fn cut(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     range
@@ -214,7 +209,7 @@ impl Job<'_> {
         }
     }
 
-    fn amax(&self, tasks: &[Band], of_chunk: impl Fn(&mut [u32]) -> u32 + Sync) -> u32 {
+    fn amax(&self, tasks: &[Band], of_chunk: impl Fn(&[u32]) -> u32 + Sync) -> u32 {
         let each = tasks.par_iter().map(|task| {
             let mut amax = 0;
             self.chunks(task, &mut Lanes::new(), |_, _, values| {
@@ -250,24 +245,23 @@ impl Job<'_> {
             }
             Source::Computed(global) => {
                 self.chunks(band, values, |_, col, values| {
-                    lanes::raise_amax(
+                    blocks::raise_amax(
                         values,
                         width,
                         &mut scales[(col - band.cols.start) / width..],
                     )
                 });
-                vectorised!(for scale in &mut scales[..] {
-                    *scale = scale_code(*scale, global, scheme, Floats::Ieee);
-                });
-                for (codes, stored) in scales
-                    .chunks(CHUNK)
+                lanes::scale_codes(scales, global, scheme);
+                for (scales, stored) in scales
+                    .chunks_mut(CHUNK)
                     .zip(stored.chunks_mut(packed_size(CHUNK, scheme.scale_dtype())))
                 {
-                    lanes::encode(codes, scheme.scale_format(), Encoding::Raw, 0, stored);
+                    lanes::encode(scales, scheme.scale_format(), Encoding::Raw, 0, stored);
+                    lanes::decode(stored, scheme.scale_format(), 0, 1, scales);
                 }
-                vectorised!(for scale in &mut scales[..] {
-                    *scale = block_scale_of_code(*scale, global, scheme, Floats::Ieee);
-                });
+                if let Some(convention) = scheme.global() {
+                    lanes::apply_global(scales, global, convention);
+                }
             }
         }
     }
@@ -279,9 +273,9 @@ impl Job<'_> {
         let mut largest = 0;
         self.chunks(band, values, |row, col, values| {
             if self.work.amax {
-                largest = largest.max(amax(values));
+                largest = largest.max(lanes::amax(values));
             }
-            lanes::divide(
+            blocks::divide(
                 values,
                 self.width,
                 &scales[(col - band.cols.start) / self.width..],

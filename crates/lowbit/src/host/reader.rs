@@ -1,12 +1,12 @@
 //! Reading strided tensors and their scales, a piece of a row at a time.
 
 use super::bits::CHUNK;
-use super::lanes::{self, vectorised};
 use super::memory::bytes;
+use super::{blocks, lanes};
 use crate::Tensor;
 use crate::backend::Scaling;
 use crate::layout::locate;
-use lowbit_formats::{Block, Format, Global, codec, exact::Floats, scale::block_scale};
+use lowbit_formats::{Block, Format, Global, codec};
 use lowbit_kernels::packing::RUN;
 
 /// A tensor as rows. Floats are read as the bits of an f32.
@@ -108,9 +108,7 @@ impl<'a> ScaleReader<'a> {
             self.stored.values(row, first + i * CHUNK, out);
         }
         if let Some((global, convention)) = self.global {
-            vectorised!(for scale in out {
-                *scale = block_scale(*scale, global, Some(convention), Floats::Ieee);
-            });
+            lanes::apply_global(out, global, convention);
         }
     }
 
@@ -123,7 +121,7 @@ impl<'a> ScaleReader<'a> {
             if !values.is_empty() {
                 let scales = &mut scales[..values.len().div_ceil(width)];
                 self.read(row, first, scales);
-                lanes::multiply(values, width, scales);
+                blocks::multiply(values, width, scales);
             }
         }
     }
