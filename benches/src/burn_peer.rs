@@ -20,14 +20,8 @@ fn schemes(value: QuantValue) -> [(String, QuantScheme); 3] {
     let scheme = QuantScheme::default().with_value(value);
     [
         (format!("Burn {value:?} per tensor"), scheme),
-        (
-            format!("Burn {value:?}, f32 per 32"),
-            scheme.per_block([32], ScaleDtype::F32),
-        ),
-        (
-            format!("Burn {value:?}, E8M0 per 32"),
-            scheme.per_block([32], ScaleDtype::UE8M0),
-        ),
+        (format!("Burn {value:?}, f32 per 32"), scheme.per_block([32], ScaleDtype::F32)),
+        (format!("Burn {value:?}, E8M0 per 32"), scheme.per_block([32], ScaleDtype::UE8M0)),
     ]
 }
 
@@ -46,20 +40,13 @@ impl Burn {
         if name.as_ref() != Some(&beside.info().model) {
             return Err(format!("Burn opened {name:?}, and not {}", beside.info().model).into());
         }
-        Ok(Self {
-            device,
-            shape,
-            values: values.to_vec(),
-        })
+        Ok(Self { device, shape, values: values.to_vec() })
     }
 
     /// A kernel that fails spoils its inputs too, so each peer gets its own.
     fn upload(&self, values: &[f32]) -> Tensor<2> {
         let k = self.shape[1];
-        Tensor::from_data(
-            TensorData::new(values.to_vec(), [values.len() / k, k]),
-            &self.device,
-        )
+        Tensor::from_data(TensorData::new(values.to_vec(), [values.len() / k, k]), &self.device)
     }
 
     /// Times `call` if `read` of its result is close to `expected`. A kernel that does not compile
@@ -124,22 +111,13 @@ impl Burn {
     pub fn products(&self, x: &[f32], expected: &[f32]) -> (Vec<Timing>, Vec<Timing>) {
         let (x, weights) = (|| self.upload(x), || self.upload(&self.values));
         let product = |name: &str, x: Tensor<2>, w: Tensor<2>| {
-            self.timing(
-                name,
-                || x.clone().matmul(w.clone().transpose()),
-                |y| y,
-                expected,
-            )
+            self.timing(name, || x.clone().matmul(w.clone().transpose()), |y| y, expected)
         };
         let floats = [DType::F32, DType::F16, DType::BF16]
             .into_iter()
             .filter(|&dtype| self.device.supports_dtype(dtype));
         let plain = floats.filter_map(|dtype| {
-            product(
-                &format!("Burn {dtype:?}"),
-                x().cast(dtype),
-                weights().cast(dtype),
-            )
+            product(&format!("Burn {dtype:?}"), x().cast(dtype), weights().cast(dtype))
         });
         let schemes = [QuantValue::E4M3, QuantValue::E2M1, QuantValue::Q8S]
             .into_iter()

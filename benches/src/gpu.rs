@@ -36,13 +36,9 @@ pub fn run(options: &Options) -> Result {
     let shape = options
         .weights
         .as_ref()
-        .map_or([if hardware { 8192 } else { 2048 }; 2], |sizes| {
-            [sizes[0], sizes[1]]
-        });
+        .map_or([if hardware { 8192 } else { 2048 }; 2], |sizes| [sizes[0], sizes[1]]);
     let values = weights(shape[0] * shape[1], 1);
-    let burn = (!options.no_peers)
-        .then(|| Burn::new(&device, &values, shape))
-        .transpose()?;
+    let burn = (!options.no_peers).then(|| Burn::new(&device, &values, shape)).transpose()?;
     let bench = Bench {
         reference: Device::host().tensor(&values, shape)?,
         weights: device.tensor(&values, shape)?,
@@ -50,22 +46,10 @@ pub fn run(options: &Options) -> Result {
         burn,
     };
 
-    header(&format!(
-        "{} ({}), weights {shape:?}",
-        bench.device,
-        bench.device.info().model
-    ));
+    header(&format!("{} ({}), weights {shape:?}", bench.device, bench.device.info().model));
     bench.conversions()?;
-    let default = [1, 64]
-        .into_iter()
-        .chain(hardware.then_some(shape[0]))
-        .collect();
-    options
-        .rows
-        .as_ref()
-        .unwrap_or(&default)
-        .iter()
-        .try_for_each(|&m| bench.products(m))?;
+    let default = [1, 64].into_iter().chain(hardware.then_some(shape[0])).collect();
+    options.rows.as_ref().unwrap_or(&default).iter().try_for_each(|&m| bench.products(m))?;
     header("bf16 in and out, beside a copy of as many bytes");
     bench.bandwidth(hardware)
 }
@@ -76,10 +60,7 @@ impl Bench {
     }
 
     fn is_wgsl(&self) -> bool {
-        self.device
-            .info()
-            .target
-            .is_some_and(|target| !target.is_native())
+        self.device.info().target.is_some_and(|target| !target.is_native())
     }
 
     /// Quantizes `input`, and checks the result against the host's.
@@ -128,11 +109,8 @@ impl Bench {
         let values = weights(m * k, 2);
         let x = self.device.tensor(&values, [m, k])?;
         let expected = floats(&host.tensor(&values, [m, k])?.matmul(&self.reference)?)?;
-        let (plain, quantized) = self
-            .burn
-            .as_ref()
-            .map(|burn| burn.products(&values, &expected))
-            .unwrap_or_default();
+        let (plain, quantized) =
+            self.burn.as_ref().map(|burn| burn.products(&values, &expected)).unwrap_or_default();
         // On WGSL the peer is Burn's fastest product. On CUDA it is Burn's quantized one.
         let (peer, target) = if self.is_wgsl() {
             (fastest(plain.into_iter().chain(quantized)), 2.0)
@@ -148,25 +126,13 @@ impl Bench {
                 ("bf16", Matmul::new(&x_bf16, &w), x.clone()),
             ];
             if scheme == Scheme::FP8_ROW && !self.is_wgsl() {
-                products.push((
-                    "fp8-row",
-                    Matmul::new(&x_fp8, &w),
-                    x_fp8.dequantize(DType::F32)?,
-                ));
+                products.push(("fp8-row", Matmul::new(&x_fp8, &w), x_fp8.dequantize(DType::F32)?));
             }
             for (name, matmul, held) in products {
                 let work = format!("M = {m}, {name} by {scheme}");
                 let expected = floats(&held.to_device(&host)?.matmul(&w.to_device(&host)?)?)?;
-                check(
-                    relative_error(&floats(&matmul.run()?)?, &expected) < 1e-3,
-                    &work,
-                )?;
-                row(
-                    &work,
-                    self.time(|| matmul.run())?,
-                    peer.as_ref(),
-                    Some(target),
-                );
+                check(relative_error(&floats(&matmul.run()?)?, &expected) < 1e-3, &work)?;
+                row(&work, self.time(|| matmul.run())?, peer.as_ref(), Some(target));
             }
         }
         Ok(())
@@ -176,11 +142,7 @@ impl Bench {
         // A view that starts past the first row is dense, and must be copied to stand alone.
         let tail = self.weights.slice(0, 1..self.weights.shape()[0])?;
         check(
-            tail.to_bytes()?
-                == self
-                    .reference
-                    .slice(0, 1..self.weights.shape()[0])?
-                    .to_bytes()?,
+            tail.to_bytes()? == self.reference.slice(0, 1..self.weights.shape()[0])?.to_bytes()?,
             "the copy",
         )?;
         let per_byte = self.time(|| tail.contiguous())? / (2 * tail.size_bytes()) as f64;
@@ -190,22 +152,13 @@ impl Bench {
                 format!("copy at {:.0} GB/s", 1e-9 / per_byte),
                 per_byte * (input.size_bytes() + narrow) as f64,
             );
-            row(
-                &work,
-                seconds,
-                Some(&copy),
-                target.filter(|_| hardware && !self.is_wgsl()),
-            );
+            row(&work, seconds, Some(&copy), target.filter(|_| hardware && !self.is_wgsl()));
         };
 
         let codes = input.cast(DType::E4M3)?;
         check(
             codes.cast(DType::BF16)?.to_bytes()?
-                == self
-                    .reference
-                    .cast(DType::E4M3)?
-                    .cast(DType::BF16)?
-                    .to_bytes()?,
+                == self.reference.cast(DType::E4M3)?.cast(DType::BF16)?.to_bytes()?,
             "the casts",
         )?;
         report(

@@ -43,9 +43,8 @@ fn python_peers(options: &Options, input: &Tensor) -> Result<Peers> {
         .arg(file.path())
         .args(numbers)
         .stderr(Stdio::inherit());
-    let output = python
-        .output()
-        .map_err(|error| format!("cannot run {:?}: {error}", options.python))?;
+    let output =
+        python.output().map_err(|error| format!("cannot run {:?}: {error}", options.python))?;
     check(output.status.success(), "the Python script")?;
     Ok(serde_json::from_slice(&output.stdout)?)
 }
@@ -55,17 +54,11 @@ fn timed<T>(call: impl Fn() -> lowbit::Result<T>) -> Result<f64> {
 }
 
 pub fn run(options: &Options) -> Result {
-    rayon::ThreadPoolBuilder::new()
-        .num_threads(options.threads)
-        .build_global()?;
+    rayon::ThreadPoolBuilder::new().num_threads(options.threads).build_global()?;
     let (device, shape) = (Device::host(), [options.weights[0], options.weights[1]]);
     let values = weights(shape[0] * shape[1], 1);
     let input = device.tensor(&values, shape)?;
-    let mut peers = if options.no_peers {
-        Peers::new()
-    } else {
-        python_peers(options, &input)?
-    };
+    let mut peers = if options.no_peers { Peers::new() } else { python_peers(options, &input)? };
     float8_peer(&values, &mut peers)?;
     let peer = |work: &str, name: &str| {
         fastest(
@@ -97,9 +90,7 @@ pub fn run(options: &Options) -> Result {
             .iter()
             .map(|&value| float.value(float.nearest(value.into(), Overflow::Saturate)) as f32);
         check(
-            expected
-                .zip(floats(&codes)?)
-                .all(|(expected, actual)| expected == actual),
+            expected.zip(floats(&codes)?).all(|(expected, actual)| expected == actual),
             dtype.name(),
         )?;
         for (work, seconds) in [
@@ -114,10 +105,7 @@ pub fn run(options: &Options) -> Result {
     }
     for (name, scheme) in Scheme::PRESETS {
         expect_quantized(&input.slice(0, 0..CHECKED_ROWS)?.quantize(scheme)?, sample)?;
-        let (work, seconds) = (
-            format!("quantize {name}"),
-            timed(|| input.quantize(scheme))?,
-        );
+        let (work, seconds) = (format!("quantize {name}"), timed(|| input.quantize(scheme))?);
         row(&work, seconds, peer(&work, "eager").as_ref(), Some(10.0));
         row(&work, seconds, peer(&work, "compile").as_ref(), Some(2.0));
         row(&work, seconds, copy.as_ref(), None);
@@ -150,19 +138,10 @@ pub fn run(options: &Options) -> Result {
 fn float8_peer(values: &[f32], peers: &mut Peers) -> Result {
     macro_rules! both_ways {
         ($type:ty, $name:literal) => {
-            let encode = || {
-                values
-                    .par_iter()
-                    .map(|&value| <$type>::from_f32(value))
-                    .collect::<Vec<_>>()
-            };
+            let encode =
+                || values.par_iter().map(|&value| <$type>::from_f32(value)).collect::<Vec<_>>();
             let codes = encode();
-            let decode = || {
-                codes
-                    .par_iter()
-                    .map(|code| code.to_f32())
-                    .collect::<Vec<_>>()
-            };
+            let decode = || codes.par_iter().map(|code| code.to_f32()).collect::<Vec<_>>();
             check(relative_error(&decode(), values) < 0.1, "float8")?;
             peers
                 .entry(format!("f32 to {}", $name))

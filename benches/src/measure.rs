@@ -15,33 +15,18 @@ pub fn weights(len: usize, seed: u64) -> Vec<f32> {
 }
 
 pub fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
-    Ok(tensor
-        .to_device(&Device::host())?
-        .cast(DType::F32)?
-        .to_vec()?)
+    Ok(tensor.to_device(&Device::host())?.cast(DType::F32)?.to_vec()?)
 }
 
 /// The root-mean-square error, relative to the expected values.
 pub fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
-    let error: f64 = actual
-        .iter()
-        .zip(expected)
-        .map(|(a, e)| f64::from(a - e).powi(2))
-        .sum();
+    let error: f64 = actual.iter().zip(expected).map(|(a, e)| f64::from(a - e).powi(2)).sum();
     let signal: f64 = expected.iter().map(|&e| f64::from(e).powi(2)).sum();
-    if actual.len() == expected.len() {
-        (error / signal).sqrt()
-    } else {
-        f64::INFINITY
-    }
+    if actual.len() == expected.len() { (error / signal).sqrt() } else { f64::INFINITY }
 }
 
 pub fn check(right: bool, what: &str) -> Result {
-    if right {
-        Ok(())
-    } else {
-        Err(format!("{what} gave a wrong result").into())
-    }
+    if right { Ok(()) } else { Err(format!("{what} gave a wrong result").into()) }
 }
 
 /// The median seconds of a warm call. Calls are batched to 5 ms, with results kept until `sync`,
@@ -85,10 +70,7 @@ pub fn row(work: &str, ours: f64, peer: Option<&Timing>, target: Option<f64>) {
     };
     let ratio = theirs / ours;
     let verdict = target.map_or(String::new(), |target| {
-        format!(
-            "{target}×: {}",
-            if ratio >= target { "met" } else { "MISSED" }
-        )
+        format!("{target}×: {}", if ratio >= target { "met" } else { "MISSED" })
     });
     println!(
         "| {work} | {:.3} | {name} | {:.3} | {ratio:.2}× | {verdict} |",

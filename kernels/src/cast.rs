@@ -2,7 +2,7 @@
 
 use crate::input::scale_or_one;
 use crate::isa::{Target, arithmetic::scale_elements, convert::Range};
-use crate::packing::{RUN, copy, part, put_code, word_group, words_for};
+use crate::packing::{copy, part, put_code, word_group, words_for};
 use crate::rounding::{Seed, round};
 use crate::{Input, Scales, Words};
 use cubecl::prelude::*;
@@ -29,12 +29,30 @@ pub struct CastPlan {
 
 impl CastPlan {
     /// The units of a cube.
-    pub const UNITS: usize = 256;
+    pub const UNITS: usize = 128;
 
-    /// The values that fill the widest load of `from`, or whole words of `to` if those are more.
+    fn written(self) -> usize {
+        words_for(self.len, self.to)
+    }
+
+    /// An odd number of accesses, so that units do not share banks.
+    fn staging_pitch(self) -> usize {
+        self.written() | 4
+    }
+
+    /// Whether outputs pass through shared memory.
+    fn regroups(self) -> bool {
+        let fits = 4 * Self::UNITS * self.staging_pitch() <= self.target.shared_bytes();
+        self.written().is_multiple_of(8) && fits && !self.target.on_cpu()
+    }
+
+    fn staging_words(self) -> usize {
+        if self.regroups() { Self::UNITS * self.staging_pitch() } else { 4 }
+    }
+
+    /// The values that fill whole 16-byte loads of `from`, or whole words of `to` if those are more.
     pub fn aligned_len(from: Format, to: Format) -> usize {
-        // Full loads of FP6 would take 64 values, and too many registers.
-        (4 * word_group(from)).min(2 * RUN).max(word_group(to))
+        (4 * word_group(from)).max(word_group(to))
     }
 
     /// The values that fill whole words on both sides, for an input that is gathered.
@@ -55,7 +73,7 @@ pub fn cast(
     #[comptime] plan: CastPlan,
 ) {
     let (len, from) = comptime![(plan.len, input.format)];
-    let (read, written) = comptime![(words_for(len, input.format), words_for(len, plan.to))];
+    let (read, written) = comptime![(words_for(len, input.format), plan.written())];
     let first = CUBE_POS * (plan.repeat * CastPlan::UNITS) + UNIT_POS as usize;
 
     let together = plan.together;
@@ -67,27 +85,19 @@ pub fn cast(
     #[unroll]
     for i in 0..plan.repeat {
         let start = usize::min(first + i * CastPlan::UNITS, extent.pieces - 1) * len;
-        copy::<u32>(
-            &load(input, extent, start, plan),
-            0usize,
-            &mut loaded,
-            i * read,
-            read,
-        );
+        copy::<u32>(&load(input, extent, start, plan), 0usize, &mut loaded, i * read, read);
         #[unroll]
         for group in 0..groups {
             // A gathered piece may run on into the next row.
-            let (across_rows, along_row) = comptime![if input.aligned {
-                (0, together)
-            } else {
-                (together, 0)
-            }];
+            let (across_rows, along_row) =
+                comptime![if input.aligned { (0, together) } else { (together, 0) }];
             let (row, col) = place(extent, start + group * across_rows, plan);
             let col = col + group * along_row;
             factors[i * groups + group] = scale_or_one(scales, row, col).to_bits();
         }
     }
 
+    let mut staging = Words::shared(plan.staging_words(), 4usize);
     #[unroll]
     for i in 0..plan.repeat {
         let piece = first + i * CastPlan::UNITS;
@@ -111,18 +121,44 @@ pub fn cast(
                 }
             }
             let range = comptime![Range::Any(
-                plan.overflow
-                    .filter(|_| !saturates)
-                    .unwrap_or(Overflow::NonFinite)
+                plan.overflow.filter(|_| !saturates).unwrap_or(Overflow::NonFinite)
             )];
             round(&values, piece * len, seed, len, plan.to, range, plan.target)
         } else {
             words
         };
-        if piece < extent.pieces {
+        if plan.regroups() {
+            write_regrouped(output, &mut staging, &words, piece, extent, plan);
+        } else if piece < extent.pieces {
             output.write(piece * written, &words, written);
         }
     }
+}
+
+/// Writes the cube's pieces so that adjacent units store adjacent 16 bytes. A unit that stored its
+/// own would write half of each memory sector at a time.
+#[cube]
+fn write_regrouped(
+    output: &mut Words,
+    staging: &mut Words,
+    words: &Array<u32>,
+    piece: usize,
+    extent: &Extent,
+    #[comptime] plan: CastPlan,
+) {
+    let unit = UNIT_POS as usize;
+    let (written, pitch) = (plan.written(), plan.staging_pitch());
+    staging.write(unit * pitch, words, written);
+    sync_cube();
+    #[unroll]
+    for round in 0..written / 4 {
+        let word = (unit + round * CastPlan::UNITS) * 4;
+        if piece - unit + word / written < extent.pieces {
+            let quad = staging.read(word / written * pitch + word % written, 4usize);
+            output.write((piece - unit) * written + word, &quad, 4usize);
+        }
+    }
+    sync_cube();
 }
 
 /// The run-time shape of [`cast`]'s output.
@@ -156,12 +192,7 @@ fn load(input: &Input, extent: &Extent, start: usize, #[comptime] plan: CastPlan
         for i in 0..plan.len {
             let (row, col) = place(extent, start + i, plan);
             let code = input.code(row, usize::min(col, input.cols - 1));
-            put_code(
-                &mut words,
-                i,
-                format.bits(),
-                select(col < input.cols, code, 0u32),
-            );
+            put_code(&mut words, i, format.bits(), select(col < input.cols, code, 0u32));
         }
         words
     }

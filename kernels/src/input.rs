@@ -57,11 +57,7 @@ pub struct Input {
 impl Input {
     /// The index in the buffer of a value.
     pub(crate) fn index(&self, row: usize, col: usize) -> usize {
-        let along = if comptime![self.aligned] {
-            col
-        } else {
-            col * self.col_stride
-        };
+        let along = if comptime![self.aligned] { col } else { col * self.col_stride };
         self.offset + strided(&self.row_axes, row) + along
     }
 
@@ -91,19 +87,13 @@ impl Input {
         let format = comptime![self.format];
         let count = comptime![words_for(len, format)];
         if comptime![self.aligned] {
-            self.words
-                .read(word_of(self.index(row, col), format), count)
+            self.words.read(word_of(self.index(row, col), format), count)
         } else {
             let mut words = Array::<u32>::new(count);
             #[unroll]
             for i in 0..len {
                 let code = self.code(row, usize::min(col + i, self.cols - 1));
-                put_code(
-                    &mut words,
-                    i,
-                    format.bits(),
-                    select(col + i < self.cols, code, 0u32),
-                );
+                put_code(&mut words, i, format.bits(), select(col + i < self.cols, code, 0u32));
             }
             words
         }
@@ -167,8 +157,7 @@ impl Scales {
                     row / self.height * ((self.height + (rows - 1)) / rows)
                         + row % self.height / rows
                 };
-                self.stored
-                    .bits(block_row, usize::min(col / cols, self.stored.cols - 1))
+                self.stored.bits(block_row, usize::min(col / cols, self.stored.cols - 1))
             }
         };
         block_scale(

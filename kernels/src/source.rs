@@ -39,11 +39,7 @@ pub fn offline_properties(target: Target) -> Arc<DeviceProperties> {
         min_tensor_cores_dim: None,
         num_cpu_cores: None,
         last_level_cache_size: None,
-        max_vector_size: if target.is_native() {
-            VectorSize::MAX
-        } else {
-            4
-        },
+        max_vector_size: if target.is_native() { VectorSize::MAX } else { 4 },
         cube_mma_reserved_shared_memory: 0,
     };
     let identity = DeviceIdentity {
@@ -99,8 +95,5 @@ fn compile<C: Compiler + Default>(
     let compiled = C::default()
         .compile(definition, options)
         .map_err(|error| LoweringError::Compiler(error.to_string()))?;
-    Ok(KernelSource {
-        name,
-        text: compiled.to_string(),
-    })
+    Ok(KernelSource { name, text: compiled.to_string() })
 }

@@ -16,10 +16,7 @@ impl Width {
     /// The widest access on `target` that pieces of `words` words divide into.
     pub fn widest(words: usize, target: Target) -> Self {
         let paired = words.is_multiple_of(2) && target.pairs_words();
-        Self {
-            words: 1 << (words | if paired { 8 } else { 4 }).trailing_zeros(),
-            paired,
-        }
+        Self { words: 1 << (words | if paired { 8 } else { 4 }).trailing_zeros(), paired }
     }
 
     fn lanes(self) -> usize {
@@ -56,10 +53,7 @@ impl Width {
             (true, 2) => memory.of::<Vector<u64, Const<2>>>(),
             (true, _) => memory.of::<u64>(),
         };
-        WordsExpand {
-            data: data.into(),
-            width: self,
-        }
+        WordsExpand { data: data.into(), width: self }
     }
 }
 
@@ -103,11 +97,7 @@ impl LaunchArg for Words {
 impl Words {
     /// `len` words of shared memory, aligned to 16 bytes, and accessed `width` at a time.
     pub fn shared(#[comptime] len: usize, #[comptime] width: usize) -> Words {
-        intrinsic!(|scope| Width {
-            words: width,
-            paired: false
-        }
-        .declare((scope, len / width)))
+        intrinsic!(|scope| Width { words: width, paired: false }.declare((scope, len / width)))
     }
 
     /// The memory under its real element type.
@@ -115,14 +105,20 @@ impl Words {
         intrinsic!(|_| self.data.expand.into())
     }
 
-    fn read_into(&self, first: usize, into: &mut Array<u32>, #[comptime] count: usize) {
+    fn read_into(
+        &self,
+        first: usize,
+        #[comptime] past: usize,
+        into: &mut Array<u32>,
+        #[comptime] count: usize,
+    ) {
         let width = comptime![self.width];
         #[unroll]
         for i in 0..count / width.words {
             // Reading needs no more of a vector's size than the IR already knows.
             if width.paired {
                 let vectors = self.vectors::<u64, Const<4>>();
-                let vector = vectors[first / width.words + i];
+                let vector = vectors[first / width.words + (past / width.words + i)];
                 #[unroll]
                 for lane in 0..width.lanes() {
                     into[i * width.words + 2 * lane] = vector.extract(lane) as u32;
@@ -130,7 +126,7 @@ impl Words {
                 }
             } else {
                 let vectors = self.vectors::<u32, Const<4>>();
-                let vector = vectors[first / width.words + i];
+                let vector = vectors[first / width.words + (past / width.words + i)];
                 #[unroll]
                 for lane in 0..width.lanes() {
                     into[i * width.words + lane] = vector.extract(lane);
@@ -153,10 +149,8 @@ impl Words {
             #[unroll]
             for lane in 0..width.lanes() {
                 if width.paired {
-                    let (low, high) = (
-                        words[i * width.words + 2 * lane],
-                        words[i * width.words + 2 * lane + 1],
-                    );
+                    let (low, high) =
+                        (words[i * width.words + 2 * lane], words[i * width.words + 2 * lane + 1]);
                     vector.insert(lane, T::cast_from(low as u64 | ((high as u64) << 32u64)));
                 } else {
                     vector.insert(lane, T::cast_from(words[i * width.words + lane]));
@@ -168,8 +162,18 @@ impl Words {
 
     /// `count` words from `first` on. Both are multiples of the width.
     pub fn read(&self, first: usize, #[comptime] count: usize) -> Array<u32> {
+        self.read_past(first, 0usize, count)
+    }
+
+    /// [`Words::read`] from `first + past`.
+    pub(crate) fn read_past(
+        &self,
+        first: usize,
+        #[comptime] past: usize,
+        #[comptime] count: usize,
+    ) -> Array<u32> {
         let mut words = Array::<u32>::new(count);
-        self.read_into(first, &mut words, count);
+        self.read_into(first, past, &mut words, count);
         words
     }
 
@@ -177,7 +181,7 @@ impl Words {
     pub fn read_if(&self, present: bool, first: usize, #[comptime] count: usize) -> Array<u32> {
         let mut words = Array::<u32>::new(count);
         if present {
-            self.read_into(first, &mut words, count);
+            self.read_into(first, 0usize, &mut words, count);
         }
         words
     }

@@ -12,26 +12,14 @@ use std::process::Command;
 /// If it is not there: a test that lacks its tool fails.
 pub fn tool(relative: &str) -> PathBuf {
     let default = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools");
-    let path = std::env::var_os("LOWBIT_TOOLS")
-        .map_or_else(default, PathBuf::from)
-        .join(relative);
-    assert!(
-        path.exists(),
-        "{} is missing; scripts/test installs it",
-        path.display()
-    );
+    let path = std::env::var_os("LOWBIT_TOOLS").map_or_else(default, PathBuf::from).join(relative);
+    assert!(path.exists(), "{} is missing; scripts/test installs it", path.display());
     path
 }
 
 fn output_of(command: &mut Command) -> String {
-    let output = command
-        .output()
-        .unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    assert!(
-        output.status.success(),
-        "{command:?}: {}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).into_owned()
 }
 
@@ -48,17 +36,9 @@ pub struct MachineCode {
 
 /// The number that follows `key` in `text`.
 fn number_after(text: &str, key: &str) -> usize {
-    let (_, rest) = text
-        .split_once(key)
-        .unwrap_or_else(|| panic!("no {key} in {text}"));
-    let digits: String = rest
-        .trim_start()
-        .chars()
-        .take_while(char::is_ascii_digit)
-        .collect();
-    digits
-        .parse()
-        .unwrap_or_else(|_| panic!("no number after {key} in {text}"))
+    let (_, rest) = text.split_once(key).unwrap_or_else(|| panic!("no {key} in {text}"));
+    let digits: String = rest.trim_start().chars().take_while(char::is_ascii_digit).collect();
+    digits.parse().unwrap_or_else(|_| panic!("no number after {key} in {text}"))
 }
 
 impl MachineCode {
@@ -90,16 +70,8 @@ impl MachineCode {
                     .arg(object),
             )
         };
-        let instruction = |line: &str| {
-            Some(
-                line.split_once("*/")?
-                    .1
-                    .split_once(';')?
-                    .0
-                    .trim()
-                    .to_owned(),
-            )
-        };
+        let instruction =
+            |line: &str| Some(line.split_once("*/")?.1.split_once(';')?.0.trim().to_owned());
         let usage = dump("--dump-resource-usage");
         Self {
             instructions: dump("--dump-sass")
@@ -113,25 +85,12 @@ impl MachineCode {
     }
 
     fn of_code_object(object: &Path) -> Self {
-        let listing = output_of(
-            Command::new(tool("llvm/bin/llvm-objdump"))
-                .arg("--disassemble")
-                .arg(object),
-        );
-        let instruction = |line: &str| {
-            Some(
-                line.strip_prefix('\t')?
-                    .split_once("//")?
-                    .0
-                    .trim()
-                    .to_owned(),
-            )
-        };
-        let notes = output_of(
-            Command::new(tool("llvm/bin/llvm-readelf"))
-                .arg("--notes")
-                .arg(object),
-        );
+        let listing =
+            output_of(Command::new(tool("llvm/bin/llvm-objdump")).arg("--disassemble").arg(object));
+        let instruction =
+            |line: &str| Some(line.strip_prefix('\t')?.split_once("//")?.0.trim().to_owned());
+        let notes =
+            output_of(Command::new(tool("llvm/bin/llvm-readelf")).arg("--notes").arg(object));
         Self {
             instructions: listing
                 .lines()
@@ -146,10 +105,7 @@ impl MachineCode {
 
     /// How many instructions contain `text`.
     pub fn count(&self, text: &str) -> usize {
-        self.instructions
-            .iter()
-            .filter(|instruction| instruction.contains(text))
-            .count()
+        self.instructions.iter().filter(|instruction| instruction.contains(text)).count()
     }
 }
 

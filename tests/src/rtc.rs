@@ -19,11 +19,7 @@ fn load(relative: &str) -> Library {
 pub(crate) fn nvrtc(source: &str, target: Target) -> Vec<u8> {
     // NVRTC opens its builtins by name, which works once they are loaded.
     static NVRTC: LazyLock<[Library; 2]> = LazyLock::new(|| {
-        [
-            "cuda/lib/libnvrtc-builtins.so.13.0",
-            "cuda/lib/libnvrtc.so.13",
-        ]
-        .map(load)
+        ["cuda/lib/libnvrtc-builtins.so.13.0", "cuda/lib/libnvrtc.so.13"].map(load)
     });
     let options = [
         format!("--gpu-architecture={target}"),
@@ -36,11 +32,7 @@ pub(crate) fn nvrtc(source: &str, target: Target) -> Vec<u8> {
 pub(crate) fn hiprtc(source: &str, target: Target) -> Vec<u8> {
     static HIPRTC: LazyLock<Mutex<Library>> =
         LazyLock::new(|| Mutex::new(load("hip/lib/libhiprtc.so")));
-    let options = [
-        format!("--offload-arch={target}"),
-        "--std=c++17".into(),
-        "-O3".into(),
-    ];
+    let options = [format!("--offload-arch={target}"), "--std=c++17".into(), "-O3".into()];
     compile(
         &HIPRTC.lock().unwrap_or_else(PoisonError::into_inner),
         "hiprtc",
@@ -58,13 +50,8 @@ fn compile(
     options: &[String],
 ) -> Vec<u8> {
     let text = |text: &str| CString::new(text).expect("no NUL in source or options");
-    let (source, options) = (
-        text(source),
-        options
-            .iter()
-            .map(|option| text(option))
-            .collect::<Vec<_>>(),
-    );
+    let (source, options) =
+        (text(source), options.iter().map(|option| text(option)).collect::<Vec<_>>());
     let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
     // SAFETY: each signature is the one in nvrtc.h and hiprtc.h. The strings outlive the calls, each
     // output buffer has the size that the library just reported, and the program is destroyed last.
@@ -86,12 +73,7 @@ fn compile(
             call!(format!("Get{what}"), program => Program, bytes.as_mut_ptr() => *mut u8);
             bytes[..size].to_vec()
         };
-        assert_eq!(
-            status,
-            0,
-            "{}",
-            String::from_utf8_lossy(&fetch("ProgramLog"))
-        );
+        assert_eq!(status, 0, "{}", String::from_utf8_lossy(&fetch("ProgramLog")));
         let code = fetch(product);
         call!("DestroyProgram", &mut program => *mut Program);
         code

@@ -47,17 +47,9 @@ pub fn cast(
     options: CastOptions,
     mut progress: impl FnMut(u64),
 ) -> Result<CastReport> {
-    let CastOptions {
-        to,
-        overflow,
-        existing,
-    } = options;
+    let CastOptions { to, overflow, existing } = options;
     let stored = |entry: &Entry| {
-        if entry.is_float() {
-            stored_type(to)
-        } else {
-            entry.stored
-        }
+        if entry.is_float() { stored_type(to) } else { entry.stored }
     };
     // Widest first, so that every tensor stays aligned to its own type.
     let mut entries: Vec<_> = input.entries().collect();
@@ -83,11 +75,7 @@ pub fn cast(
     for (entry, planned) in entries.iter().zip(&planned) {
         report.input_bytes += entry.size_bytes() as u64;
         report.output_bytes += planned.size as u64;
-        *if entry.is_float() {
-            &mut report.converted
-        } else {
-            &mut report.copied
-        } += 1;
+        *if entry.is_float() { &mut report.converted } else { &mut report.copied } += 1;
         if entry.stored == planned.dtype {
             writer.write(entry.bytes)?;
             progress(entry.size_bytes() as u64);
@@ -97,10 +85,7 @@ pub fn cast(
             let piece =
                 entry.load_for_cast(&Device::host(), start..entry.len().min(start + PIECE), to)?;
             writer.write(
-                &Cast::new(&piece.to_device(device)?, to)
-                    .overflow(overflow)
-                    .run()?
-                    .to_bytes()?,
+                &Cast::new(&piece.to_device(device)?, to).overflow(overflow).run()?.to_bytes()?,
             )?;
             report.count_losses(&piece, to)?;
             progress((piece.len() * entry.stored.bitsize() / 8) as u64);
@@ -112,12 +97,10 @@ pub fn cast(
 
 impl CastReport {
     fn count_losses(&mut self, piece: &lowbit::Tensor, to: DType) -> Result<()> {
-        let Some(format) = to.format().filter(|format| {
-            piece
-                .dtype()
-                .format()
-                .is_some_and(|from| !format.holds(from))
-        }) else {
+        let Some(format) = to
+            .format()
+            .filter(|format| piece.dtype().format().is_some_and(|from| !format.holds(from)))
+        else {
             return Ok(());
         };
         let (max, values) = (format.max_value(), piece.cast(DType::F32)?.to_vec::<f32>()?);

@@ -31,10 +31,7 @@ const TYPES: [(Dtype, DType); 12] = [
 
 /// The file's name for a type.
 pub(crate) fn stored_type(dtype: DType) -> Dtype {
-    TYPES
-        .iter()
-        .find(|pair| pair.1 == dtype.unpacked())
-        .map_or(Dtype::U8, |pair| pair.0)
+    TYPES.iter().find(|pair| pair.1 == dtype.unpacked()).map_or(Dtype::U8, |pair| pair.0)
 }
 
 /// A safetensors file whose header has been checked against its size.
@@ -61,15 +58,9 @@ impl SafetensorsFile {
     /// Maps a file. It must not change while it is open.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let damaged = |reason: String| Error::Damaged {
-            path: path.to_owned(),
-            reason,
-        };
+        let damaged = |reason: String| Error::Damaged { path: path.to_owned(), reason };
         // Opening a pipe would wait for a writer.
-        if !std::fs::metadata(path)
-            .map_err(Error::io("read", path))?
-            .is_file()
-        {
+        if !std::fs::metadata(path).map_err(Error::io("read", path))?.is_file() {
             return Err(damaged("it is a folder or a device".into()));
         }
         let file = File::open(path).map_err(Error::io("read", path))?;
@@ -77,12 +68,7 @@ impl SafetensorsFile {
         let map = unsafe { Mmap::map(&file) }.map_err(Error::io("read", path))?;
         let (header_len, header) =
             SafeTensors::read_metadata(&map).map_err(|error| damaged(explain(&error, &map)))?;
-        Ok(Self {
-            path: path.to_owned(),
-            data_start: LENGTH_BYTES + header_len,
-            header,
-            map,
-        })
+        Ok(Self { path: path.to_owned(), data_start: LENGTH_BYTES + header_len, header, map })
     }
 
     /// Where the file is.
@@ -97,10 +83,7 @@ impl SafetensorsFile {
 
     /// The tensors, in the order of their data.
     pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
-        self.header
-            .offset_keys()
-            .into_iter()
-            .filter_map(|name| self.entry(&name).ok())
+        self.header.offset_keys().into_iter().filter_map(|name| self.entry(&name).ok())
     }
 
     /// The tensor with this name.
@@ -141,13 +124,7 @@ fn explain(error: &SafeTensorError, bytes: &[u8]) -> String {
         other => other
             .to_string()
             .chars()
-            .flat_map(|c| {
-                if c.is_control() {
-                    c.escape_default().collect()
-                } else {
-                    vec![c]
-                }
-            })
+            .flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] })
             .collect(),
     }
 }
@@ -170,10 +147,7 @@ impl Entry<'_> {
 
     /// The type that it loads as, if lowbit has one. F64 loads as f32.
     pub fn dtype(&self) -> Option<DType> {
-        let found = TYPES
-            .iter()
-            .find(|pair| pair.0 == self.stored)
-            .map(|pair| pair.1);
+        let found = TYPES.iter().find(|pair| pair.0 == self.stored).map(|pair| pair.1);
         found.or((self.stored == Dtype::F64).then_some(DType::F32))
     }
 
@@ -184,9 +158,7 @@ impl Entry<'_> {
 
     /// Copies it to a device.
     pub fn load(&self, device: &Device) -> Result<Tensor> {
-        Ok(self
-            .load_range(device, 0..self.len(), |value| value as f32)?
-            .reshape(self.shape)?)
+        Ok(self.load_range(device, 0..self.len(), |value| value as f32)?.reshape(self.shape)?)
     }
 
     /// Copies a range of its values that starts and ends on a byte, ready for a cast to `to`.
@@ -199,11 +171,7 @@ impl Entry<'_> {
         self.load_range(
             device,
             range,
-            if to == DType::F32 {
-                |value| value as f32
-            } else {
-                narrow_to_odd
-            },
+            if to == DType::F32 { |value| value as f32 } else { narrow_to_odd },
         )
     }
 
@@ -232,10 +200,6 @@ impl Entry<'_> {
     }
 
     pub(crate) fn error(&self, problem: String) -> Error {
-        Error::Tensor {
-            path: self.file.path.clone(),
-            name: self.name.clone(),
-            problem,
-        }
+        Error::Tensor { path: self.file.path.clone(), name: self.name.clone(), problem }
     }
 }

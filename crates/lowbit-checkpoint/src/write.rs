@@ -65,35 +65,23 @@ impl Writer {
         let file = builder
             .tempfile_in(path.parent().unwrap_or(Path::new("")))
             .map_err(|error| Error::io("write", path)(error.kind().into()))?;
-        let mut writer = Self {
-            file,
-            path: path.to_owned(),
-            existing,
-        };
+        let mut writer = Self { file, path: path.to_owned(), existing };
         writer.write(&header(tensors, metadata))?;
         Ok(writer)
     }
 
     pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file
-            .as_file_mut()
-            .write_all(bytes)
-            .map_err(Error::io("write", &self.path))
+        self.file.as_file_mut().write_all(bytes).map_err(Error::io("write", &self.path))
     }
 
     /// Flushes the file to disk, and gives it its name.
     pub(crate) fn finish(self) -> Result<()> {
-        self.file
-            .as_file()
-            .sync_all()
-            .map_err(Error::io("write", &self.path))?;
+        self.file.as_file().sync_all().map_err(Error::io("write", &self.path))?;
         let named = match self.existing {
             Existing::Keep => self.file.persist_noclobber(&self.path),
             Existing::Replace => self.file.persist(&self.path),
         };
-        named
-            .map(drop)
-            .map_err(|error| Error::io("write", &self.path)(error.error))
+        named.map(drop).map_err(|error| Error::io("write", &self.path)(error.error))
     }
 }
 

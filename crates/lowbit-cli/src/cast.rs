@@ -30,26 +30,14 @@ pub struct Options {
 pub fn run(options: &Options) -> Result {
     let input = SafetensorsFile::open(&options.input)?;
     let (device, to) = (options.common.device()?, options.to);
-    let overflow = if options.no_saturate {
-        Overflow::NonFinite
-    } else {
-        Overflow::Saturate
-    };
-    let existing = if options.force {
-        Existing::Replace
-    } else {
-        Existing::Keep
-    };
+    let overflow = if options.no_saturate { Overflow::NonFinite } else { Overflow::Saturate };
+    let existing = if options.force { Existing::Replace } else { Existing::Keep };
     let bar = progress(input.entries().map(|entry| entry.size_bytes() as u64).sum());
     let report = match lowbit_checkpoint::cast(
         &input,
         &options.output,
         &device,
-        CastOptions {
-            to,
-            overflow,
-            existing,
-        },
+        CastOptions { to, overflow, existing },
         |bytes| bar.inc(bytes),
     ) {
         Err(error @ Error::Exists(_)) => {
@@ -82,16 +70,10 @@ pub fn run(options: &Options) -> Result {
         } else {
             "were clipped"
         };
-        print(format!(
-            "{} values were past the largest {to}, and {fate}",
-            report.out_of_range
-        ))?;
+        print(format!("{} values were past the largest {to}, and {fate}", report.out_of_range))?;
     }
     if report.lost_nans > 0 {
-        print(format!(
-            "{} NaNs became the largest {to}, which has no NaN",
-            report.lost_nans
-        ))?;
+        print(format!("{} NaNs became the largest {to}, which has no NaN", report.lost_nans))?;
     }
     Ok(())
 }

@@ -71,10 +71,7 @@ struct Layer {
 }
 
 fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
-    Ok(tensor
-        .to_device(&Device::host())?
-        .cast(DType::F32)?
-        .to_vec()?)
+    Ok(tensor.to_device(&Device::host())?.cast(DType::F32)?.to_vec()?)
 }
 
 fn is_matrix(entry: &Entry) -> bool {
@@ -84,33 +81,22 @@ fn is_matrix(entry: &Entry) -> bool {
 /// The layer's name, and its weights on the host.
 fn load(options: &Options) -> Result<(String, Tensor)> {
     let Some(path) = &options.input else {
-        let values: Vec<_> = Random::new(0)
-            .normals(BUILT_IN * BUILT_IN)
-            .iter()
-            .map(|value| 0.02 * value)
-            .collect();
+        let values: Vec<_> =
+            Random::new(0).normals(BUILT_IN * BUILT_IN).iter().map(|value| 0.02 * value).collect();
         return Ok((
             "built-in".into(),
-            Device::host()
-                .tensor(&values, [BUILT_IN; 2])?
-                .cast(DType::BF16)?,
+            Device::host().tensor(&values, [BUILT_IN; 2])?.cast(DType::BF16)?,
         ));
     };
     let file = SafetensorsFile::open(path)?;
     let is_layer = |entry: &Entry| {
-        !["embed", "lm_head", "wte", "wpe"]
-            .iter()
-            .any(|word| entry.name.contains(word))
+        !["embed", "lm_head", "wte", "wpe"].iter().any(|word| entry.name.contains(word))
     };
     let entry = match &options.weight {
         Some(name) => file.entry(name)?,
         None => {
             let best = file.entries().filter(is_matrix).min_by_key(|entry| {
-                (
-                    !is_layer(entry),
-                    std::cmp::Reverse(entry.len()),
-                    entry.name.clone(),
-                )
+                (!is_layer(entry), std::cmp::Reverse(entry.len()), entry.name.clone())
             });
             best.ok_or_else(|| format!("{path:?} holds no float matrix"))?
         }
@@ -130,14 +116,9 @@ fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
         .iter()
         .zip(expected)
         .map(|(&a, &e)| ((f64::from(a) - f64::from(e)).powi(2), f64::from(e).powi(2)));
-    let (error, signal) = squares.fold((0.0, 0.0), |sums, squares| {
-        (sums.0 + squares.0, sums.1 + squares.1)
-    });
-    if error == 0.0 {
-        0.0
-    } else {
-        (error / signal).sqrt()
-    }
+    let (error, signal) =
+        squares.fold((0.0, 0.0), |sums, squares| (sums.0 + squares.0, sums.1 + squares.1));
+    if error == 0.0 { 0.0 } else { (error / signal).sqrt() }
 }
 
 /// The median time of warm calls, in milliseconds. Fast calls are timed in batches, so that waiting
@@ -159,23 +140,15 @@ impl Layer {
     /// Measures the layer in a scheme, or as it is.
     fn measure(&self, scheme: Option<Scheme>, activations: Option<Activations>) -> Result<Row> {
         let device = self.weights.device();
-        let quantized = scheme
-            .map(|scheme| self.weights.quantize(scheme))
-            .transpose()?;
-        let w: Operand = quantized
-            .as_ref()
-            .map_or((&self.weights).into(), Into::into);
-        let w_values = quantized
-            .as_ref()
-            .map_or(Ok(self.values.clone()), |quantized| {
-                floats(&quantized.dequantize(DType::F32)?)
-            })?;
+        let quantized = scheme.map(|scheme| self.weights.quantize(scheme)).transpose()?;
+        let w: Operand = quantized.as_ref().map_or((&self.weights).into(), Into::into);
+        let w_values = quantized.as_ref().map_or(Ok(self.values.clone()), |quantized| {
+            floats(&quantized.dequantize(DType::F32)?)
+        })?;
 
         let takes_fp8 = |scheme: &Scheme| {
             device.info().target.is_some_and(|target| {
-                target
-                    .mma(scheme.element_format(), scheme.element_format())
-                    .is_some()
+                target.mma(scheme.element_format(), scheme.element_format()).is_some()
             })
         };
         let default = scheme
@@ -186,26 +159,14 @@ impl Layer {
         {
             Activations::Plain(dtype) => (self.x.cast(dtype)?, None),
             Activations::In(scheme) => {
-                let quantized = self
-                    .x
-                    .quantize(in_native_fp8(scheme, device.info().target))?;
+                let quantized = self.x.quantize(in_native_fp8(scheme, device.info().target))?;
                 (quantized.dequantize(DType::F32)?, Some(quantized))
             }
         };
-        let matmul = Matmul::new(
-            x_quantized.as_ref().map_or((&plain).into(), Operand::from),
-            w,
-        );
+        let matmul = Matmul::new(x_quantized.as_ref().map_or((&plain).into(), Operand::from), w);
         let (path, product) = (matmul.path()?, floats(&matmul.run()?)?);
-        let name = scheme.map_or(self.weights.dtype().to_string(), |scheme| {
-            scheme.to_string()
-        });
-        if !self.agrees(
-            &product,
-            &floats(&plain)?,
-            &w_values,
-            path.short_accumulator,
-        ) {
+        let name = scheme.map_or(self.weights.dtype().to_string(), |scheme| scheme.to_string());
+        if !self.agrees(&product, &floats(&plain)?, &w_values, path.short_accumulator) {
             return Err(format!(
                 "the {name} product on {device} ({path}) is wrong; `lowbit conform` may say why"
             )
@@ -214,9 +175,7 @@ impl Layer {
 
         let bytes = quantized
             .as_ref()
-            .map_or(self.weights.size_bytes(), |quantized| {
-                quantized.size_bytes()
-            });
+            .map_or(self.weights.size_bytes(), |quantized| quantized.size_bytes());
         let matmul_ms = time(device, || matmul.run())?;
         Ok(Row {
             scheme: name,
@@ -238,11 +197,7 @@ impl Layer {
 
     /// Whether a sample of outputs is within the documented bound, where that applies.
     fn agrees(&self, product: &[f32], x: &[f32], w: &[f32], short_accumulator: bool) -> bool {
-        let (n, k, mut random) = (
-            self.weights.shape()[0],
-            self.weights.shape()[1],
-            Random::new(2),
-        );
+        let (n, k, mut random) = (self.weights.shape()[0], self.weights.shape()[1], Random::new(2));
         (0..CHECKED).map(|_| random.below(product.len())).all(|i| {
             let Product { sum, magnitude } =
                 Product::of(&x[i / n * k..][..k], &w[i % n * k..][..k]);
@@ -256,11 +211,7 @@ impl Layer {
 pub fn run(options: &Options) -> Result {
     let (name, weights) = load(options)?;
     let device = options.common.device()?;
-    let (m, n, k) = (
-        usize::from(options.rows.get()),
-        weights.shape()[0],
-        weights.shape()[1],
-    );
+    let (m, n, k) = (usize::from(options.rows.get()), weights.shape()[0], weights.shape()[1]);
     let values = floats(&weights)?;
     if let Some(place) = values.iter().position(|value| !value.is_finite()) {
         return Err(format!(
@@ -271,9 +222,7 @@ pub fn run(options: &Options) -> Result {
         )
         .into());
     }
-    let x = Device::host()
-        .tensor(&Random::new(1).normals(m * k), [m, k])?
-        .cast(DType::BF16)?;
+    let x = Device::host().tensor(&Random::new(1).normals(m * k), [m, k])?.cast(DType::BF16)?;
     let layer = Layer {
         product: floats(&x.matmul(&weights)?)?,
         weights: weights.to_device(&device)?,
@@ -299,11 +248,7 @@ pub fn run(options: &Options) -> Result {
         rows,
         hints: driver_hints("compare"),
     };
-    if options.common.json {
-        print_json(&report)
-    } else {
-        show(&report)
-    }
+    if options.common.json { print_json(&report) } else { show(&report) }
 }
 
 fn show(report: &Report) -> Result {
@@ -333,8 +278,7 @@ fn show(report: &Report) -> Result {
             format!("{:.2}", row.bits_per_weight),
             format!("{:.2}%", 100.0 * row.weight_error),
             format!("{:.2}%", 100.0 * row.output_error),
-            row.quantize_ms
-                .map_or("-".into(), |ms| format!("{ms:.3} ms")),
+            row.quantize_ms.map_or("-".into(), |ms| format!("{ms:.3} ms")),
             format!("{:.3} ms", row.matmul_ms),
             format!("{:.1}", row.gflops),
             row.path.clone(),

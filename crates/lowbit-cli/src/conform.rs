@@ -44,11 +44,7 @@ fn device(options: &Options) -> Result<Device> {
     // A model needs kernels, so a software adapter beats a host that nobody asked for.
     let named = options.common.device.is_some()
         || std::env::var_os("LOWBIT_DEVICE").is_some_and(|name| !name.is_empty());
-    let device = if device.client().is_none() && !named {
-        Device::parse("wgpu")?
-    } else {
-        device
-    };
+    let device = if device.client().is_none() && !named { Device::parse("wgpu")? } else { device };
     Ok(device.modelling(target)?)
 }
 
@@ -74,19 +70,12 @@ pub fn run(options: &Options) -> Result {
         if let Some(failure) = failure.as_ref().filter(|_| !options.common.json) {
             bar.suspend(|| print(printable(&format!("FAILED {}: {failure}", case.name))))?;
         }
-        verdicts.push(Verdict {
-            name: case.name,
-            failure,
-            seconds: start.elapsed().as_secs_f64(),
-        });
+        verdicts.push(Verdict { name: case.name, failure, seconds: start.elapsed().as_secs_f64() });
         bar.inc(1);
     }
     drop(bar);
 
-    let failed = verdicts
-        .iter()
-        .filter(|verdict| verdict.failure.is_some())
-        .count();
+    let failed = verdicts.iter().filter(|verdict| verdict.failure.is_some()).count();
     let report = Report {
         device: Description::of(&device),
         passed: verdicts.len() - failed,
@@ -96,18 +85,10 @@ pub fn run(options: &Options) -> Result {
     if options.common.json {
         print_json(&report)?;
     } else {
-        print(format!(
-            "{}\n{} passed, {failed} failed",
-            report.device.headline(),
-            report.passed
-        ))?;
+        print(format!("{}\n{} passed, {failed} failed", report.device.headline(), report.passed))?;
     }
     if failed > 0 {
-        Err(format!(
-            "{failed} of {} cases differ on {device}",
-            report.cases.len()
-        )
-        .into())
+        Err(format!("{failed} of {} cases differ on {device}", report.cases.len()).into())
     } else {
         Ok(())
     }

@@ -30,10 +30,7 @@ impl Description {
         let info = device.info();
         let conversion = |dtype: lowbit::DType| {
             let native = info.conversions.iter().find(|(native, _)| *native == dtype);
-            (
-                dtype.name(),
-                native.map_or("software".into(), |(_, instruction)| instruction.clone()),
-            )
+            (dtype.name(), native.map_or("software".into(), |(_, instruction)| instruction.clone()))
         };
         Self {
             name: info.name.clone(),
@@ -59,10 +56,8 @@ impl Description {
     }
 
     fn details(&self) -> Vec<String> {
-        let (software, native): (Vec<_>, Vec<_>) = self
-            .conversions
-            .iter()
-            .partition(|(_, how)| *how == "software");
+        let (software, native): (Vec<_>, Vec<_>) =
+            self.conversions.iter().partition(|(_, how)| *how == "software");
         let software: Vec<_> = software.into_iter().map(|(name, _)| *name).collect();
         let mut lines = Vec::from_iter(self.target.map(|target| {
             format!(
@@ -72,16 +67,10 @@ impl Description {
             )
         }));
         lines.extend(
-            native
-                .iter()
-                .map(|(name, instruction)| format!("native     {name}: {instruction}")),
+            native.iter().map(|(name, instruction)| format!("native     {name}: {instruction}")),
         );
         lines.push(format!("software   {}", software.join(" ")));
-        lines.extend(
-            self.products
-                .iter()
-                .map(|instruction| format!("product    {instruction}")),
-        );
+        lines.extend(self.products.iter().map(|instruction| format!("product    {instruction}")));
         lines
     }
 }
@@ -97,11 +86,8 @@ struct Report {
 
 pub fn run(options: &Options) -> Result {
     let selected = options.common.device()?;
-    let found = if options.common.device.is_some() {
-        vec![Ok(selected.clone())]
-    } else {
-        Device::all()
-    };
+    let found =
+        if options.common.device.is_some() { vec![Ok(selected.clone())] } else { Device::all() };
     let report = Report {
         selected: selected.to_string(),
         devices: found.iter().flatten().map(Description::of).collect(),
@@ -118,20 +104,9 @@ pub fn run(options: &Options) -> Result {
         print(format!(
             "{}{}",
             device.headline(),
-            if device.name == report.selected {
-                "  [selected]"
-            } else {
-                ""
-            }
+            if device.name == report.selected { "  [selected]" } else { "" }
         ))?;
-        device
-            .details()
-            .iter()
-            .try_for_each(|line| print(format!("  {line}")))?;
+        device.details().iter().try_for_each(|line| print(format!("  {line}")))?;
     }
-    report
-        .unavailable
-        .iter()
-        .chain(&report.hints)
-        .try_for_each(print)
+    report.unavailable.iter().chain(&report.hints).try_for_each(print)
 }

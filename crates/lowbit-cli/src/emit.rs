@@ -88,20 +88,14 @@ pub fn fp8_partner(scheme: Scheme) -> Option<Scheme> {
     };
     let fits =
         scheme.element().bits() == 8 && matches!(scheme.scale(), Scale::F32 | Scale::PowerOfTwo(_));
-    Scheme::new(scheme.element(), block, scheme.scale())
-        .ok()
-        .filter(|_| fits)
+    Scheme::new(scheme.element(), block, scheme.scale()).ok().filter(|_| fits)
 }
 
 /// `scheme`, in FNUZ if that is the FP8 that `target` converts.
 pub fn in_native_fp8(scheme: Scheme, target: Option<Target>) -> Scheme {
     let fnuz = scheme.element_format().to_fnuz();
     let native = target.is_some_and(|target| target.converts(fnuz));
-    scheme
-        .with_element(fnuz.into())
-        .ok()
-        .filter(|_| native)
-        .unwrap_or(scheme)
+    scheme.with_element(fnuz.into()).ok().filter(|_| native).unwrap_or(scheme)
 }
 
 pub fn run(options: &Options) -> Result {
@@ -114,13 +108,11 @@ pub fn run(options: &Options) -> Result {
             .map_or(Ok(default), |rule| default.with_rule(rule))?
             .with_element(element)
     };
-    let dtype = options
-        .dtype
-        .unwrap_or(if matches!(options.kernel, Kernel::Cast) {
-            DType::F32
-        } else {
-            DType::BF16
-        });
+    let dtype = options.dtype.unwrap_or(if matches!(options.kernel, Kernel::Cast) {
+        DType::F32
+    } else {
+        DType::BF16
+    });
     let quantized = |rows: usize, scheme: Scheme| -> Result<Quantized> {
         let quantized = device.zeros(DType::BF16, [rows, k])?.quantize(scheme)?;
         device.take_sources();
@@ -158,16 +150,10 @@ pub fn run(options: &Options) -> Result {
     let chosen = match options.part {
         Some(part) => sources.get(part.get() - 1),
         // The others prepare for it, or add up after it.
-        None => sources
-            .iter()
-            .rfind(|source| !source.name.starts_with("sum_slices")),
+        None => sources.iter().rfind(|source| !source.name.starts_with("sum_slices")),
     };
-    let chosen = chosen.ok_or_else(|| {
-        format!(
-            "--part is past the {} kernels that this runs",
-            sources.len()
-        )
-    })?;
+    let chosen = chosen
+        .ok_or_else(|| format!("--part is past the {} kernels that this runs", sources.len()))?;
     if sources.len() > 1 {
         let names: Vec<_> = sources.iter().map(|source| source.name.as_str()).collect();
         print(format!(

@@ -49,9 +49,7 @@ struct Common {
 
 impl Common {
     fn device(&self) -> lowbit::Result<Device> {
-        self.device
-            .as_deref()
-            .map_or_else(Device::auto, Device::parse)
+        self.device.as_deref().map_or_else(Device::auto, Device::parse)
     }
 }
 
@@ -64,11 +62,8 @@ fn main() -> ExitCode {
                     != clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
         {
             let text = error.to_string();
-            let cause: Vec<_> = text
-                .lines()
-                .take_while(|line| !line.is_empty())
-                .map(str::trim)
-                .collect();
+            let cause: Vec<_> =
+                text.lines().take_while(|line| !line.is_empty()).map(str::trim).collect();
             eprintln!("{}", output::printable(&cause.join(" ")));
             return ExitCode::from(2);
         }
@@ -76,12 +71,7 @@ fn main() -> ExitCode {
     };
     env_logger::Builder::from_env(env_logger::Env::new().filter_or("LOWBIT_LOG", "lowbit=warn"))
         .format(|out, record| {
-            writeln!(
-                out,
-                "{}: {}",
-                record.level().as_str().to_lowercase(),
-                record.args()
-            )
+            writeln!(out, "{}: {}", record.level().as_str().to_lowercase(), record.args())
         })
         .init();
     let outcome = match cli.command {

@@ -21,32 +21,18 @@ pub fn print_json(report: &impl serde::Serialize) -> Result {
 /// Text from a file or a driver, with nothing in it that a terminal would act on.
 pub fn printable(text: &str) -> String {
     let escaped = |c: char| {
-        if matches!(c, '"' | '\'' | '\\') {
-            c.to_string()
-        } else {
-            c.escape_debug().to_string()
-        }
+        if matches!(c, '"' | '\'' | '\\') { c.to_string() } else { c.escape_debug().to_string() }
     };
     text.chars().map(escaped).collect()
 }
 
 /// Lays out rows under a header. A header that starts with `>` right-aligns its column.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let titles = header
-        .iter()
-        .map(|title| title.trim_start_matches('>').to_owned())
-        .collect();
-    let cells = rows
-        .into_iter()
-        .map(|row| row.iter().map(|cell| printable(cell)).collect());
+    let titles = header.iter().map(|title| title.trim_start_matches('>').to_owned()).collect();
+    let cells = rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect());
     let rows: Vec<Vec<String>> = std::iter::once(titles).chain(cells).collect();
     let widths: Vec<_> = (0..header.len())
-        .map(|col| {
-            rows.iter()
-                .map(|row| row[col].chars().count())
-                .max()
-                .unwrap_or(0)
-        })
+        .map(|col| rows.iter().map(|row| row[col].chars().count()).max().unwrap_or(0))
         .collect();
     let line = |row: &Vec<String>| {
         let pad = |((cell, &width), title): ((&String, &usize), &&str)| {
@@ -76,9 +62,7 @@ pub fn size(bytes: u64) -> String {
 pub fn progress(total: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {wide_msg}")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
-    ProgressBar::new(total)
-        .with_style(style)
-        .with_finish(ProgressFinish::AndClear)
+    ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
 /// For each vendor's driver that this build cannot use, the command that would.
@@ -88,8 +72,5 @@ pub fn driver_hints(command: &str) -> Vec<String> {
             "A {feature} driver is installed. To use it: cargo run --release --features {feature} -- {command}"
         )
     };
-    lowbit::unused_drivers()
-        .into_iter()
-        .map(|driver| hint(driver.feature))
-        .collect()
+    lowbit::unused_drivers().into_iter().map(|driver| hint(driver.feature)).collect()
 }

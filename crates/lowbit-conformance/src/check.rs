@@ -63,10 +63,8 @@ pub(crate) fn from_values(
         return Ok((device.tensor(values, shape)?, values.to_vec()));
     }
     let float = Float::of(dtype);
-    let codes: Vec<_> = values
-        .iter()
-        .map(|&value| float.nearest(value.into(), Overflow::NonFinite))
-        .collect();
+    let codes: Vec<_> =
+        values.iter().map(|&value| float.nearest(value.into(), Overflow::NonFinite)).collect();
     Ok((
         from_codes(device, &codes, dtype, shape)?,
         codes.iter().map(|&code| float.value(code) as f32).collect(),
@@ -81,9 +79,7 @@ pub(crate) fn codes(tensor: &Tensor) -> Outcome<Vec<u32>> {
     tensor
         .device()
         .backend()
-        .read(tensor.buffer(), size, &mut |bytes| {
-            all = float.unpack(bytes, layout.end())
-        })?;
+        .read(tensor.buffer(), size, &mut |bytes| all = float.unpack(bytes, layout.end()))?;
     Ok(indices(layout.shape(), layout.strides(), layout.offset())
         .into_iter()
         .map(|index| all[index])
@@ -92,24 +88,15 @@ pub(crate) fn codes(tensor: &Tensor) -> Outcome<Vec<u32>> {
 
 /// The place of each value of a view, in row-major order.
 pub(crate) fn indices(shape: &[usize], strides: &[usize], offset: usize) -> Vec<usize> {
-    shape
-        .iter()
-        .zip(strides)
-        .fold(vec![offset], |starts, (&size, &stride)| {
-            starts
-                .iter()
-                .flat_map(|start| (0..size).map(move |i| start + i * stride))
-                .collect()
-        })
+    shape.iter().zip(strides).fold(vec![offset], |starts, (&size, &stride)| {
+        starts.iter().flat_map(|start| (0..size).map(move |i| start + i * stride)).collect()
+    })
 }
 
 /// Downloads values.
 pub(crate) fn values(tensor: &Tensor) -> Outcome<Vec<f32>> {
     let float = Float::of(tensor.dtype());
-    Ok(codes(tensor)?
-        .into_iter()
-        .map(|code| float.value(code) as f32)
-        .collect())
+    Ok(codes(tensor)?.into_iter().map(|code| float.value(code) as f32).collect())
 }
 
 /// Checks a tensor's codes. NaN is compared by class in the wide types, and by code in the rest.
@@ -152,11 +139,7 @@ pub(crate) fn expect_nearest(tensor: &Tensor, expected: &[f32], overflow: Overfl
     };
     let codes: Vec<_> = expected.iter().map(code).collect();
     expect_codes(tensor, &codes, |i| {
-        format!(
-            "value {i}, {:e} (bits {:#010x}),",
-            expected[i],
-            expected[i].to_bits()
-        )
+        format!("value {i}, {:e} (bits {:#010x}),", expected[i], expected[i].to_bits())
     })
 }
 
@@ -182,8 +165,38 @@ pub(crate) fn expect_blocks(actual: &Quantized, expected: &Blocks) -> Outcome {
 /// Checks a quantized tensor against the reference's quantization of `values`, in row-major order.
 /// This is how a kernel that fuses quantization with other work is conformed.
 pub fn expect_quantized(actual: &Quantized, values: &[f32]) -> Outcome {
-    expect_blocks(
-        actual,
-        &Blocks::quantize(values, actual.shape(), actual.scheme()),
-    )
+    expect_blocks(actual, &Blocks::quantize(values, actual.shape(), actual.scheme()))
+}
+
+/// [`expect_quantized`], for a kernel whose own arithmetic may be off by a relative `tolerance`, as
+/// `exp` and sums are. Each scale and code must be one that some values that close would give.
+pub fn expect_quantized_near(actual: &Quantized, values: &[f32], tolerance: f32) -> Outcome {
+    let (shape, scheme) = (actual.shape(), actual.scheme());
+    let (scales, codes) = (self::values(actual.scales())?, self::values(actual.codes())?);
+    ensure!(codes.len() == values.len(), "{} values in place of {}", codes.len(), values.len());
+    let ends = [1.0 - tolerance, 1.0 + tolerance]
+        .map(|factor| values.iter().map(|value| value * factor).collect::<Vec<_>>());
+    let between = |what: &str, actual: &[f32], [a, b]: [Vec<f32>; 2]| {
+        let fits = |i: usize| {
+            (a[i].min(b[i])..=a[i].max(b[i])).contains(&actual[i])
+                || actual[i].is_nan() && a[i].is_nan()
+        };
+        match (0..actual.len()).find(|&i| !fits(i)) {
+            Some(i) => {
+                Err(Failure(format!("{what} {i} is {}, not from {} to {}", actual[i], a[i], b[i])))
+            }
+            None => Ok(()),
+        }
+    };
+    between(
+        "scale",
+        &scales,
+        ends.each_ref().map(|values| Blocks::quantize(values, shape, scheme).scales),
+    )?;
+    let global = actual.global_scale().map(self::values).transpose()?.map(|global| global[0]);
+    let elements = |values: &Vec<f32>| {
+        let codes = Blocks::with_scales(values, shape, scheme, scales.clone(), global).codes;
+        codes.into_iter().map(|code| Float::of(scheme.element()).value(code) as f32).collect()
+    };
+    between("code", &codes, ends.each_ref().map(elements))
 }

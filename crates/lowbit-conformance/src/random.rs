@@ -29,9 +29,7 @@ impl Random {
 
     /// Close to a standard normal value: a sum of uniform ones, so that every machine agrees.
     pub fn normal(&mut self) -> f32 {
-        let sum: f64 = (0..6)
-            .map(|_| f64::from(self.bits()) / f64::from(u32::MAX))
-            .sum();
+        let sum: f64 = (0..6).map(|_| f64::from(self.bits()) / f64::from(u32::MAX)).sum();
         ((sum - 3.0) * 2f64.sqrt()) as f32
     }
 
@@ -42,8 +40,6 @@ impl Random {
 
     /// `len` whole numbers from `-limit` to `limit`.
     pub fn integers(&mut self, len: usize, limit: usize) -> Vec<f32> {
-        (0..len)
-            .map(|_| self.below(2 * limit + 1) as f32 - limit as f32)
-            .collect()
+        (0..len).map(|_| self.below(2 * limit + 1) as f32 - limit as f32).collect()
     }
 }

@@ -41,26 +41,17 @@ impl View {
             Self::Transposed => tensor.transpose(),
             _ => {
                 let start = usize::from(self == Self::Window);
-                shape
-                    .iter()
-                    .enumerate()
-                    .try_fold(tensor, |tensor, (axis, size)| {
-                        tensor.slice(axis, start..start + size)
-                    })
+                shape.iter().enumerate().try_fold(tensor, |tensor, (axis, size)| {
+                    tensor.slice(axis, start..start + size)
+                })
             }
         };
         let probe = view(Device::host().zeros(DType::U8, stored.clone())?)?;
         let places = indices(shape, probe.strides(), probe.layout().offset());
         let mut memory = vec![f32::NAN; stored.iter().product()];
-        places
-            .iter()
-            .zip(values)
-            .for_each(|(&place, &value)| memory[place] = value);
+        places.iter().zip(values).for_each(|(&place, &value)| memory[place] = value);
         let (tensor, held) = from_values(device, &memory, dtype, &stored)?;
-        Ok((
-            view(tensor)?,
-            places.iter().map(|&place| held[place]).collect(),
-        ))
+        Ok((view(tensor)?, places.iter().map(|&place| held[place]).collect()))
     }
 }
 
@@ -68,9 +59,5 @@ impl View {
 pub(crate) fn random_shape(random: &mut Random) -> Vec<usize> {
     let leading: &[usize] = random.pick(&[&[][..], &[150], &[3, 20], &[2, 3, 6]]);
     let cols = random.pick(&[1 + random.clone().below(300), 32, 48, 128, 192]);
-    leading
-        .iter()
-        .map(|&most| 1 + random.below(most))
-        .chain([cols])
-        .collect()
+    leading.iter().map(|&most| 1 + random.below(most)).chain([cols]).collect()
 }

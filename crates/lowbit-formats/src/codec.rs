@@ -27,26 +27,15 @@ pub fn decode(code: u32, #[comptime] format: Format) -> u32 {
     let magnitude = code & format.magnitude_mask();
     if !format.is_signed() {
         // 2^-127 is an f32 subnormal.
-        select(
-            magnitude == 0xFF,
-            NAN,
-            u32::max(magnitude << 23, MIN_NORMAL / 2),
-        )
+        select(magnitude == 0xFF, NAN, u32::max(magnitude << 23, MIN_NORMAL / 2))
     } else if format.exponent_bits == 8 {
         code << (32 - format.bits())
     } else {
         let sign = (code << (32 - format.bits())) & SIGN;
         let normal = (magnitude << (23 - format.mantissa_bits)) + ((127 - format.bias) << 23);
-        let quantum = comptime![f32::from_bits(
-            (128 - format.bias - format.mantissa_bits) << 23
-        )];
+        let quantum = comptime![f32::from_bits((128 - format.bias - format.mantissa_bits) << 23)];
         let subnormal = (magnitude as f32 * quantum).to_bits();
-        let finite = sign
-            | select(
-                magnitude < (1u32 << format.mantissa_bits),
-                subnormal,
-                normal,
-            );
+        let finite = sign | select(magnitude < (1u32 << format.mantissa_bits), subnormal, normal);
         match format.specials {
             Specials::Ieee => select(magnitude > format.max_code(), finite | INFINITY, finite),
             Specials::NanOnly => select(magnitude > format.max_code(), NAN, finite),
@@ -72,7 +61,18 @@ pub fn encode(bits: u32, #[comptime] format: Format, #[comptime] overflow: Overf
 #[cube]
 #[inline(always)]
 pub fn encode_number(bits: u32, #[comptime] format: Format, #[comptime] overflow: Overflow) -> u32 {
-    let magnitude = u32::min(bits & MAGNITUDE, format.limit(overflow));
+    encode_clamped(bits, u32::min(bits & MAGNITUDE, format.limit(overflow)), format, overflow)
+}
+
+/// [`encode_number`], given the value's magnitude already clamped to the format's range.
+#[cube]
+#[inline(always)]
+pub fn encode_clamped(
+    bits: u32,
+    magnitude: u32,
+    #[comptime] format: Format,
+    #[comptime] overflow: Overflow,
+) -> u32 {
     let dropped = 23 - format.mantissa_bits;
     let rounded = if dropped == 0 {
         magnitude
@@ -131,10 +131,7 @@ fn align(magnitude: u32, #[comptime] format: Format) -> (u32, u32) {
     let lowest_normal = 128 - format.bias;
     let exponent = u32::min(u32::max(magnitude >> 23, 1), lowest_normal);
     let fixed = magnitude - ((exponent - 1) << 23);
-    (
-        fixed,
-        (23 - format.mantissa_bits + lowest_normal) - exponent,
-    )
+    (fixed, (23 - format.mantissa_bits + lowest_normal) - exponent)
 }
 
 /// A magnitude as an E8M0 code with 23 fraction bits. Below 2^-126 the f32 grid is linear.

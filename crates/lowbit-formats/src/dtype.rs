@@ -110,9 +110,7 @@ impl DType {
 
 impl From<Format> for DType {
     fn from(format: Format) -> Self {
-        let found = Self::FLOATS
-            .into_iter()
-            .find(|dtype| dtype.format() == Some(format));
+        let found = Self::FLOATS.into_iter().find(|dtype| dtype.format() == Some(format));
         found.expect("every `Format` constant has a type")
     }
 }
@@ -128,11 +126,7 @@ impl FromStr for DType {
     type Err = UnknownName;
 
     fn from_str(name: &str) -> Result<Self, UnknownName> {
-        lookup(
-            "format",
-            name,
-            Self::FLOATS.map(|dtype| (dtype.name(), dtype)),
-        )
+        lookup("format", name, Self::FLOATS.map(|dtype| (dtype.name(), dtype)))
     }
 }
 
@@ -155,9 +149,7 @@ pub fn lookup<T, const N: usize>(
     choices: [(&'static str, T); N],
 ) -> Result<T, UnknownName> {
     let names = choices.iter().map(|choice| choice.0).collect();
-    let found = choices
-        .into_iter()
-        .find(|choice| choice.0.eq_ignore_ascii_case(name));
+    let found = choices.into_iter().find(|choice| choice.0.eq_ignore_ascii_case(name));
     found.map(|choice| choice.1).ok_or_else(|| UnknownName {
         kind,
         name: name.to_owned(),

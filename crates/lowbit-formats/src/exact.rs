@@ -94,12 +94,7 @@ fn multiply_bits(a: u32, b: u32) -> u32 {
 pub fn multiply_element(element: u32, scale: u32) -> u32 {
     let (y, y_exponent) = unpack(scale & MAGNITUDE);
     let x = ((element >> 18) & 0x1F) | 0x20;
-    product(
-        element,
-        scale,
-        x * y,
-        ((element >> 23) & 0xFF) as i32 + y_exponent,
-    )
+    product(element, scale, x * y, ((element >> 23) & 0xFF) as i32 + y_exponent)
 }
 
 /// The rounded quotient of two finite magnitudes: its significand, its biased exponent, and the
@@ -135,11 +130,7 @@ fn divide_bits(x: u32, divisor: u32) -> u32 {
     // Zero, infinity and NaN keep their magnitude.
     let magnitude = x & MAGNITUDE;
     ((x ^ divisor) & SIGN)
-        | select(
-            magnitude >= INFINITY || magnitude == 0,
-            magnitude,
-            pack(wide as u32, exponent),
-        )
+        | select(magnitude >= INFINITY || magnitude == 0, magnitude, pack(wide as u32, exponent))
 }
 
 /// [`divide`] on integers, for a finite `x` and a quotient that does not overflow. One under 2^-126

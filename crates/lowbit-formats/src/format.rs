@@ -64,12 +64,7 @@ impl Format {
     pub const E8M0: Self = Self::new(8, 0, 127, Specials::Exponent);
 
     const fn new(exponent_bits: u32, mantissa_bits: u32, bias: u32, specials: Specials) -> Self {
-        Self {
-            exponent_bits,
-            mantissa_bits,
-            bias,
-            specials,
-        }
+        Self { exponent_bits, mantissa_bits, bias, specials }
     }
 
     /// Whether there is a sign bit.
@@ -134,11 +129,7 @@ impl Format {
     /// The code that NaN is written as: +max in a format that has no NaN.
     #[inline(always)]
     pub const fn nan_code(self) -> u32 {
-        if self.is_fnuz() {
-            self.sign_mask()
-        } else {
-            self.magnitude_mask()
-        }
+        if self.is_fnuz() { self.sign_mask() } else { self.magnitude_mask() }
     }
 
     /// The exponent of the largest finite value.

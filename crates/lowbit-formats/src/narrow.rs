@@ -22,11 +22,7 @@ pub(crate) fn parse_to_odd(text: &str) -> Result<f32, std::num::ParseFloatError>
     let exact = format!("{value:.120e}");
     let step = digits(text).cmp(&digits(&exact)) as i32;
     // Digits compare as numbers unless the text lies just under the power of ten it rounded to.
-    let step = if digits(&exact) == "1" && digits(text).starts_with('9') {
-        -1
-    } else {
-        step
-    };
+    let step = if digits(&exact) == "1" && digits(text).starts_with('9') { -1 } else { step };
     Ok(f32::from_bits(narrowed.to_bits().wrapping_add_signed(step)))
 }
 

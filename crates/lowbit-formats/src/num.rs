@@ -7,11 +7,7 @@ use std::ops::{Add, Div, Mul, Rem, Sub};
 /// An integer as an f64 that rounds to a narrow format as the integer does.
 fn sticky(magnitude: u64) -> f64 {
     let low = magnitude & 0x7FF;
-    let odd = if magnitude >> 53 == 0 || low == 0 {
-        magnitude
-    } else {
-        (magnitude - low) | 0x800
-    };
+    let odd = if magnitude >> 53 == 0 || low == 0 { magnitude } else { (magnitude - low) | 0x800 };
     odd as f64
 }
 

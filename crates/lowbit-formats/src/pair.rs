@@ -122,12 +122,9 @@ impl FromStr for E2M1x2 {
     type Err = ParsePairError;
 
     fn from_str(text: &str) -> Result<Self, ParsePairError> {
-        let items = text
-            .strip_prefix('[')
-            .and_then(|rest| rest.strip_suffix(']'));
-        let (first, second) = items
-            .and_then(|items| items.split_once(','))
-            .ok_or(ParsePairError::Shape)?;
+        let items = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+        let (first, second) =
+            items.and_then(|items| items.split_once(',')).ok_or(ParsePairError::Shape)?;
         Ok(Self::pack([first.trim().parse()?, second.trim().parse()?]))
     }
 }

@@ -97,12 +97,7 @@ pub fn block_scale_of_code(
     #[comptime] scheme: Scheme,
     #[comptime] floats: Floats,
 ) -> u32 {
-    block_scale(
-        decode(code, scheme.scale_format()),
-        global,
-        scheme.global(),
-        floats,
-    )
+    block_scale(decode(code, scheme.scale_format()), global, scheme.global(), floats)
 }
 
 /// A key whose signed maximum over some values, starting from `finite_key(0)`, is the key of their

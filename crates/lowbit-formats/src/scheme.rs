@@ -74,8 +74,8 @@ pub enum SchemeError {
         /// Width of the tile.
         cols: u32,
     },
-    /// One-byte scales were asked for with a block that is not part of a row.
-    #[error("{0} scales need blocks of one row and 16 to 128 columns")]
+    /// One-byte scales were asked for with a block other than 1×16 or 1×32.
+    #[error("{0} scales need blocks of 1x16 or 1x32")]
     ByteScales(DType),
     /// A rule was given to a scheme whose scales cannot be powers of two.
     #[error("a scale rule chooses a power of two, and {0} has E4M3 scales")]
@@ -104,14 +104,8 @@ impl Scheme {
     /// E4M3 with an f32 scale for each 1×128.
     pub const FP8_GROUP: Self = Self::of(Format::E4M3, row_tile(128), Scale::F32);
     /// E4M3 with an f32 scale for each 128×128.
-    pub const FP8_BLOCK: Self = Self::of(
-        Format::E4M3,
-        Block::Tile {
-            rows: 128,
-            cols: 128,
-        },
-        Scale::F32,
-    );
+    pub const FP8_BLOCK: Self =
+        Self::of(Format::E4M3, Block::Tile { rows: 128, cols: 128 }, Scale::F32);
     /// E4M3 with an E8M0 scale for each 32.
     pub const MXFP8: Self = Self::of(Format::E4M3, row_tile(32), MX);
     /// E2M3 with an E8M0 scale for each 32.
@@ -134,11 +128,7 @@ impl Scheme {
     ];
 
     const fn of(element: Format, block: Block, scale: Scale) -> Self {
-        Self {
-            element,
-            block,
-            scale,
-        }
+        Self { element, block, scale }
     }
 
     /// A scheme from its parts, if they make sense together.
@@ -154,7 +144,9 @@ impl Scheme {
                 return Err(SchemeError::Tile { rows, cols });
             }
         }
-        if scheme.scale_dtype() != DType::F32 && !matches!(block, Block::Tile { rows: 1, .. }) {
+        if scheme.scale_dtype() != DType::F32
+            && !matches!(block, Block::Tile { rows: 1, cols: 16 | 32 })
+        {
             return Err(SchemeError::ByteScales(scheme.scale_dtype()));
         }
         Ok(scheme)
@@ -268,12 +260,7 @@ impl fmt::Display for Scheme {
             (_, Some(Global::Divides)) => "-divided".to_owned(),
             _ => String::new(),
         };
-        f.pad(&format!(
-            "{}/{}/{}{detail}",
-            self.element(),
-            self.block,
-            self.scale_dtype()
-        ))
+        f.pad(&format!("{}/{}/{}{detail}", self.element(), self.block, self.scale_dtype()))
     }
 }
 
@@ -311,10 +298,6 @@ impl FromStr for ScaleRule {
     type Err = UnknownName;
 
     fn from_str(name: &str) -> Result<Self, UnknownName> {
-        lookup(
-            "scale rule",
-            name,
-            Self::ALL.map(|rule| (rule.name(), rule)),
-        )
+        lookup("scale rule", name, Self::ALL.map(|rule| (rule.name(), rule)))
     }
 }

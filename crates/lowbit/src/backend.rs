@@ -30,6 +30,14 @@ pub trait Backend: Any + Send + Sync {
     /// Quantizes.
     fn quantize(&self, work: &QuantizeWork) -> Result<QuantizeBuffers>;
 
+    /// Quantizes a tensor and its transpose in one pass. Their blocks are tiles, and they have no
+    /// given scales and want no amax.
+    fn quantize_both(
+        &self,
+        rows: &QuantizeWork,
+        columns: &QuantizeWork,
+    ) -> Result<[QuantizeBuffers; 2]>;
+
     /// Multiplies. Rows of the result are [`MatmulWork::pitch`] apart.
     fn matmul(&self, work: &MatmulWork) -> Result<Buffer>;
 
@@ -47,10 +55,7 @@ pub struct Buffer {
 impl Buffer {
     /// Wraps a backend's own handle to `len` bytes.
     pub fn new(memory: impl Any + Send + Sync, len: usize) -> Self {
-        Self {
-            memory: Arc::new(memory),
-            len,
-        }
+        Self { memory: Arc::new(memory), len }
     }
 
     /// The backend's own handle, if it is a `T`.
@@ -142,12 +147,9 @@ pub struct QuantizeWork<'a> {
 }
 
 impl QuantizeWork<'_> {
-    /// The distance between rows of scales: enough to cover the padded rows of codes.
-    pub fn scale_pitch(&self) -> usize {
-        match self.scheme.block() {
-            Block::Tile { cols, .. } => self.pitch.div_ceil(cols as usize),
-            Block::Tensor | Block::Row => 1,
-        }
+    /// Whether blocks are tiles of an input whose columns, not its rows, are dense in memory.
+    pub fn runs_down_columns(&self) -> bool {
+        matches!(self.scheme.block(), Block::Tile { .. }) && self.input.layout().is_transposed()
     }
 }
 
@@ -157,6 +159,8 @@ pub struct QuantizeBuffers {
     pub codes: Buffer,
     /// The scales, unless they were given.
     pub scales: Option<Buffer>,
+    /// The distance between rows of scales.
+    pub scale_pitch: usize,
     /// The whole-tensor f32 scale, if one was computed.
     pub global: Option<Buffer>,
     /// The f32 amax, if it was wanted.
@@ -225,23 +229,12 @@ pub struct MatmulPath {
 
 impl fmt::Display for MatmulPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            kernel,
-            instruction,
-            decodes,
-            tile: (rows, cols),
-            slices,
-            ..
-        } = self;
+        let Self { kernel, instruction, decodes, tile: (rows, cols), slices, .. } = self;
         write!(
             f,
             "{kernel} {rows}x{cols}: {}{instruction}",
             if *decodes { "decode, " } else { "" }
         )?;
-        if *slices > 1 {
-            write!(f, ", K in {slices} slices")
-        } else {
-            Ok(())
-        }
+        if *slices > 1 { write!(f, ", K in {slices} slices") } else { Ok(()) }
     }
 }

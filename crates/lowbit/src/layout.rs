@@ -29,11 +29,7 @@ impl Layout {
     pub(crate) fn pitched(shape: Vec<usize>, pitch: usize) -> Result<Self> {
         let mut strides = vec![1usize; shape.len()];
         for axis in (1..shape.len()).rev() {
-            let size = if axis + 1 == shape.len() {
-                pitch
-            } else {
-                shape[axis]
-            };
+            let size = if axis + 1 == shape.len() { pitch } else { shape[axis] };
             strides[axis - 1] = strides[axis].saturating_mul(size);
         }
         Self::strided(shape, strides, 0)
@@ -47,37 +43,22 @@ impl Layout {
     ) -> Result<Self> {
         let (shape, strides): (Vec<_>, Vec<_>) = (shape.into(), strides.into());
         if shape.len() != strides.len() {
-            return Err(shape_error!(
-                "shape {shape:?} and strides {strides:?} differ in rank"
-            ));
+            return Err(shape_error!("shape {shape:?} and strides {strides:?} differ in rank"));
         }
-        let count = shape
-            .iter()
-            .fold(1usize, |count, &size| count.saturating_mul(size.max(1)));
-        let steps = shape
-            .iter()
-            .zip(&strides)
-            .map(|(&size, &stride)| size.saturating_mul(stride));
+        let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size.max(1)));
+        let steps = shape.iter().zip(&strides).map(|(&size, &stride)| size.saturating_mul(stride));
         if count > MAX_EXTENT || steps.fold(offset, usize::saturating_add) > MAX_EXTENT {
             return Err(shape_error!(
                 "shape {shape:?} with strides {strides:?} is too large to index"
             ));
         }
         let padded_cols = shape.last().copied().unwrap_or(1);
-        Ok(Self {
-            shape,
-            strides,
-            offset,
-            padded_cols,
-        })
+        Ok(Self { shape, strides, offset, padded_cols })
     }
 
     /// Records that rows are followed by zeros up to `pitch`.
     pub(crate) fn zero_padded(self, pitch: usize) -> Self {
-        Self {
-            padded_cols: pitch,
-            ..self
-        }
+        Self { padded_cols: pitch, ..self }
     }
 
     /// The size of each axis.
@@ -122,11 +103,7 @@ impl Layout {
 
     /// The step of the last axis.
     pub fn col_stride(&self) -> usize {
-        self.strides
-            .last()
-            .copied()
-            .filter(|_| self.cols() > 1)
-            .unwrap_or(1)
+        self.strides.last().copied().filter(|_| self.cols() > 1).unwrap_or(1)
     }
 
     /// One past the index of the last value.
@@ -136,24 +113,13 @@ impl Layout {
             .iter()
             .zip(&self.strides)
             .map(|(size, stride)| size.saturating_sub(1) * stride);
-        if self.is_empty() {
-            0
-        } else {
-            self.offset + last.sum::<usize>() + 1
-        }
+        if self.is_empty() { 0 } else { self.offset + last.sum::<usize>() + 1 }
     }
 
     /// The sizes and strides of all axes but the last, innermost first, merged where they can be.
     /// There is always at least one.
     pub fn row_axes(&self) -> Vec<(usize, usize)> {
-        merge(
-            self.shape
-                .iter()
-                .copied()
-                .zip(self.strides.iter().copied())
-                .rev()
-                .skip(1),
-        )
+        merge(self.shape.iter().copied().zip(self.strides.iter().copied()).rev().skip(1))
     }
 
     /// Whether the values are in row-major order with no gaps.
@@ -163,31 +129,26 @@ impl Layout {
         self.is_empty() || self.col_stride() == 1 && rows_adjoin
     }
 
+    /// Whether the axis before the last is the dense one.
+    pub(crate) fn is_transposed(&self) -> bool {
+        self.col_stride() > 1 && self.height() > 1 && self.strides[self.strides.len() - 2] == 1
+    }
+
     /// Whether rows can be read in whole pieces of `len` values, each at a multiple of `len`.
     pub(crate) fn is_aligned(&self, len: usize) -> bool {
         self.col_stride() == 1
             && self.offset.is_multiple_of(len)
             && self.cols().next_multiple_of(len) <= self.padded_cols
-            && self
-                .row_axes()
-                .iter()
-                .all(|(_, stride)| stride.is_multiple_of(len))
+            && self.row_axes().iter().all(|(_, stride)| stride.is_multiple_of(len))
     }
 
     /// The same values under another shape, if the layout is dense.
     pub(crate) fn reshaped(&self, shape: Vec<usize>) -> Result<Option<Self>> {
         let dense = Self::dense(shape)?;
         if dense.len() != self.len() {
-            return Err(shape_error!(
-                "cannot reshape {:?} to {:?}",
-                self.shape,
-                dense.shape
-            ));
+            return Err(shape_error!("cannot reshape {:?} to {:?}", self.shape, dense.shape));
         }
-        Ok(self.is_dense().then_some(Self {
-            offset: self.offset,
-            ..dense
-        }))
+        Ok(self.is_dense().then_some(Self { offset: self.offset, ..dense }))
     }
 
     /// Takes over `self`'s padding if the last axis is unchanged.
@@ -199,11 +160,7 @@ impl Layout {
         same_rows: bool,
     ) -> Result<Self> {
         let layout = Self::strided(shape, strides, offset)?;
-        Ok(if same_rows {
-            layout.zero_padded(self.padded_cols)
-        } else {
-            layout
-        })
+        Ok(if same_rows { layout.zero_padded(self.padded_cols) } else { layout })
     }
 
     pub(crate) fn permuted(&self, axes: &[usize]) -> Result<Self> {
@@ -224,11 +181,7 @@ impl Layout {
     }
 
     pub(crate) fn sliced(&self, axis: usize, range: Range<usize>) -> Result<Self> {
-        if self
-            .shape
-            .get(axis)
-            .is_none_or(|&size| range.start > range.end || range.end > size)
-        {
+        if self.shape.get(axis).is_none_or(|&size| range.start > range.end || range.end > size) {
             return Err(shape_error!(
                 "{range:?} is not a range of axis {axis} of shape {:?}",
                 self.shape
@@ -237,21 +190,13 @@ impl Layout {
         let mut shape = self.shape.clone();
         shape[axis] = range.len();
         let offset = self.offset + range.start * self.strides[axis];
-        self.derive(
-            shape,
-            self.strides.clone(),
-            offset,
-            axis + 1 < self.shape.len(),
-        )
+        self.derive(shape, self.strides.clone(), offset, axis + 1 < self.shape.len())
     }
 
     /// The values repeated to fill `shape`, by NumPy's rule.
     pub(crate) fn broadcast(&self, shape: &[usize]) -> Result<Self> {
         let refuse = || shape_error!("shape {:?} does not broadcast to {shape:?}", self.shape);
-        let added = shape
-            .len()
-            .checked_sub(self.shape.len())
-            .ok_or_else(refuse)?;
+        let added = shape.len().checked_sub(self.shape.len()).ok_or_else(refuse)?;
         let mut strides = vec![0; added];
         for ((&from, &to), &stride) in self.shape.iter().zip(&shape[added..]).zip(&self.strides) {
             strides.push(match from {
@@ -278,11 +223,7 @@ pub(crate) fn merge(axes: impl Iterator<Item = (usize, usize)>) -> Vec<(usize, u
             _ => merged.push((size, stride)),
         }
     }
-    if merged.is_empty() {
-        vec![(1, 0)]
-    } else {
-        merged
-    }
+    if merged.is_empty() { vec![(1, 0)] } else { merged }
 }
 
 /// The sum of each axis's stride times its digit of `index`.
@@ -290,10 +231,8 @@ pub(crate) fn locate(axes: &[(usize, usize)], index: usize) -> usize {
     let Some((&(_, outermost), inner)) = axes.split_last() else {
         return 0;
     };
-    let (offset, rest) = inner
-        .iter()
-        .fold((0, index), |(offset, rest), &(size, stride)| {
-            (offset + rest % size * stride, rest / size)
-        });
+    let (offset, rest) = inner.iter().fold((0, index), |(offset, rest), &(size, stride)| {
+        (offset + rest % size * stride, rest / size)
+    });
     offset + rest * outermost
 }

@@ -16,6 +16,7 @@ mod device;
 mod error;
 mod gpu;
 mod host;
+pub mod kernel;
 mod layout;
 mod ops;
 mod quantized;

@@ -15,9 +15,7 @@ pub struct Quantized {
 
 /// What rows are padded to a multiple of, for kernels to read them 16 bytes at a time.
 pub(crate) fn row_alignment(dtype: DType) -> usize {
-    dtype
-        .format()
-        .map_or(RUN, |format| RUN.max(4 * word_group(format)))
+    dtype.format().map_or(RUN, |format| RUN.max(4 * word_group(format)))
 }
 
 impl Tensor {
@@ -41,18 +39,11 @@ impl Scaling {
         global: Option<&Tensor>,
     ) -> Result<Self> {
         if values.shape().is_empty() && scheme.block() != Block::Tensor {
-            return Err(Error::Shape(format!(
-                "{scheme} needs a tensor with at least one axis"
-            )));
+            return Err(Error::Shape(format!("{scheme} needs a tensor with at least one axis")));
         }
         let shape = scheme.scale_shape(values.shape());
-        let significant = |shape: &[usize]| {
-            shape
-                .iter()
-                .copied()
-                .filter(|&size| size != 1)
-                .collect::<Vec<_>>()
-        };
+        let significant =
+            |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
         if significant(scales.shape()) != significant(&shape) {
             let (values, found) = (values.shape(), scales.shape());
             return Err(Error::Scales(format!(
@@ -69,24 +60,15 @@ impl Scaling {
                 Some((global.reshape([])?, convention))
             }
             (_, Some(_)) => {
-                return Err(Error::Scales(format!(
-                    "{scheme} needs one whole-tensor scale"
-                )));
+                return Err(Error::Scales(format!("{scheme} needs one whole-tensor scale")));
             }
             (Some(_), None) => {
                 return Err(Error::Scales(format!("{scheme} has no whole-tensor scale")));
             }
         };
-        let scales = if scales.shape() == shape {
-            scales.clone()
-        } else {
-            scales.reshape(shape)?
-        };
-        Ok(Self {
-            scales,
-            block: scheme.block(),
-            global,
-        })
+        let scales =
+            if scales.shape() == shape { scales.clone() } else { scales.reshape(shape)? };
+        Ok(Self { scales, block: scheme.block(), global })
     }
 }
 
@@ -163,10 +145,7 @@ impl Quantized {
 
     /// The same codes and scales on another device.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
-        let global = self
-            .global_scale()
-            .map(|global| global.to_device(device))
-            .transpose()?;
+        let global = self.global_scale().map(|global| global.to_device(device)).transpose()?;
         Self::from_parts(
             self.scheme,
             &self.codes.to_device(device)?,

@@ -21,9 +21,7 @@ pub struct Tensor {
 /// The bytes that `len` packed values take.
 pub(crate) fn packed_size(len: usize, dtype: DType) -> usize {
     let bits = dtype.bits() as usize;
-    (len / 8)
-        .saturating_mul(bits)
-        .saturating_add((len % 8 * bits).div_ceil(8))
+    (len / 8).saturating_mul(bits).saturating_add((len % 8 * bits).div_ceil(8))
 }
 
 impl Device {
@@ -96,12 +94,7 @@ impl Tensor {
                 "shape {shape:?} with strides {strides:?} needs {needed} bytes of a buffer of {size}"
             ));
         }
-        Ok(Self {
-            device,
-            buffer,
-            dtype,
-            layout,
-        })
+        Ok(Self { device, buffer, dtype, layout })
     }
 
     /// A new tensor on the same device.
@@ -178,10 +171,7 @@ impl Tensor {
             )
         };
         let rescale = |count: usize| {
-            (count * from)
-                .is_multiple_of(to)
-                .then_some(count * from / to)
-                .ok_or_else(refuse)
+            (count * from).is_multiple_of(to).then_some(count * from / to).ok_or_else(refuse)
         };
         let last = self
             .shape()
@@ -221,13 +211,18 @@ impl Tensor {
         match &mut axes[..] {
             [.., rows, cols] => std::mem::swap(rows, cols),
             _ => {
-                return Err(shape_error!(
-                    "shape {:?} has no two axes to swap",
-                    self.shape()
-                ));
+                return Err(shape_error!("shape {:?} has no two axes to swap", self.shape()));
             }
         }
         self.permute(&axes)
+    }
+
+    /// The tensor or its transpose, whichever has dense rows, for work that ignores order.
+    pub(crate) fn in_memory_order(&self) -> Self {
+        self.transpose()
+            .ok()
+            .filter(|_| self.layout.is_transposed())
+            .unwrap_or_else(|| self.clone())
     }
 
     /// A view of a range of one axis.
@@ -251,15 +246,8 @@ impl Tensor {
 
     /// A copy whose rows are padded with zeros to `pitch`.
     pub(crate) fn repack(&self, pitch: usize) -> Result<Self> {
-        CastWork {
-            input: self,
-            scaling: None,
-            to: self.dtype,
-            overflow: None,
-            seed: None,
-            pitch,
-        }
-        .run()
+        CastWork { input: self, scaling: None, to: self.dtype, overflow: None, seed: None, pitch }
+            .run()
     }
 
     /// The packed little-endian values, in row-major order. Waits for the device.
@@ -288,10 +276,9 @@ impl Tensor {
                 narrow,
                 self.len(),
             ))),
-            _ if T::DTYPE != self.dtype && self.len() % 2 == 1 => Err(shape_error!(
-                "{} FP4 values are not whole pairs",
-                self.len()
-            )),
+            _ if T::DTYPE != self.dtype && self.len() % 2 == 1 => {
+                Err(shape_error!("{} FP4 values are not whole pairs", self.len()))
+            }
             _ => self.read(),
         }
     }
@@ -301,9 +288,7 @@ impl Tensor {
         if !self.is_empty() {
             let dense = self.contiguous()?;
             let mut copy = |bytes: &[u8]| values = bytemuck::pod_collect_to_vec(bytes);
-            self.device
-                .backend()
-                .read(&dense.buffer, self.size_bytes(), &mut copy)?;
+            self.device.backend().read(&dense.buffer, self.size_bytes(), &mut copy)?;
         }
         Ok(values)
     }
@@ -311,10 +296,7 @@ impl Tensor {
     /// The same values on another device, by way of the host.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
         if device.shares_memory_with(&self.device) {
-            return Ok(Self {
-                device: device.clone(),
-                ..self.clone()
-            });
+            return Ok(Self { device: device.clone(), ..self.clone() });
         }
         device.tensor_from_bytes(&self.to_bytes()?, self.dtype, self.shape())
     }
@@ -324,40 +306,23 @@ impl Tensor {
         if self.device.shares_memory_with(&other.device) {
             return Ok(());
         }
-        Err(Error::MixedDevices(
-            self.device.to_string(),
-            other.device.to_string(),
-        ))
+        Err(Error::MixedDevices(self.device.to_string(), other.device.to_string()))
     }
 
     /// Refuses a tensor of bytes.
     pub(crate) fn check_float(&self, role: &'static str) -> Result<Format> {
-        self.dtype.format().ok_or(Error::Type {
-            role,
-            expected: "a float type",
-            found: self.dtype,
-        })
+        self.dtype.format().ok_or(Error::Type { role, expected: "a float type", found: self.dtype })
     }
 
     /// Refuses a tensor of bytes or of E8M0, which has no zero.
     pub(crate) fn check_signed(&self, role: &'static str) -> Result<Format> {
         let format = self.dtype.format().filter(|format| format.is_signed());
-        format.ok_or(Error::Type {
-            role,
-            expected: "a signed float type",
-            found: self.dtype,
-        })
+        format.ok_or(Error::Type { role, expected: "a signed float type", found: self.dtype })
     }
 }
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Tensor({} {:?} on {})",
-            self.dtype,
-            self.shape(),
-            self.device
-        )
+        write!(f, "Tensor({} {:?} on {})", self.dtype, self.shape(), self.device)
     }
 }

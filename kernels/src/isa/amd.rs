@@ -22,10 +22,7 @@ fn vector(element: &str, len: usize) -> String {
 
 /// `@first@` and the operands after it, `count` in all.
 fn operands(first: usize, count: usize) -> String {
-    (first..first + count)
-        .map(|i| format!("@{i}@"))
-        .collect::<Vec<_>>()
-        .join(", ")
+    (first..first + count).map(|i| format!("@{i}@")).collect::<Vec<_>>().join(", ")
 }
 
 /// The first `len` elements of the C++ vector `d`, as a CubeCL `Vector`.
@@ -53,10 +50,7 @@ pub(super) fn clamp(max: f32) -> String {
 /// Two f32 values as a pair of codes, the first in the low bits. Overflow does not saturate.
 pub(super) fn encode_pair(format: Format) -> String {
     match format.bits() {
-        4 => format!(
-            "__builtin_amdgcn_{}(0, @0@, @1@, 1.0f, 0)",
-            narrowing(format)
-        ),
+        4 => format!("__builtin_amdgcn_{}(0, @0@, @1@, 1.0f, 0)", narrowing(format)),
         8 => format!("__builtin_amdgcn_{}(@0@, @1@, 0, false)", narrowing(format)),
         _ => format!(
             "[&] {{ typedef {} H; return __builtin_bit_cast(uint32_t, H{{(_Float16)@0@, (_Float16)@1@}}); }}()",
@@ -84,10 +78,7 @@ pub(super) fn decode_pair(format: Format, index: usize) -> String {
 /// two sources of sixteen, so each gets every other value and is half used.
 pub(super) fn encode_sixes(format: Format) -> String {
     let source = |first: usize| {
-        (0..8)
-            .map(|i| format!("@{}@", first + 2 * i))
-            .collect::<Vec<_>>()
-            .join(", ")
+        (0..8).map(|i| format!("@{}@", first + 2 * i)).collect::<Vec<_>>().join(", ")
     };
     format!(
         "[&] {{ typedef {} V; auto d = __builtin_amdgcn_{}(V{{{}}}, V{{{}}}, 1.0f); {} }}()",
@@ -131,11 +122,8 @@ pub(super) fn mma(mma: Mma) -> String {
         (Family::Mfma, _) => "long long".to_owned(),
         _ => vector("int", words),
     };
-    let (suffix, modifiers) = if mma.family == Family::Mfma {
-        ("", ", 0, 0, 0")
-    } else {
-        ("_w32_gfx12", "")
-    };
+    let (suffix, modifiers) =
+        if mma.family == Family::Mfma { ("", ", 0, 0, 0") } else { ("_w32_gfx12", "") };
     format!(
         "[&] {{ typedef {} W; typedef {operand} T; typedef {} C; C d = __builtin_amdgcn_{}{suffix}(\
          __builtin_bit_cast(T, W{{{}}}), __builtin_bit_cast(T, W{{{}}}), C{{{}}}{modifiers}); {} }}()",

@@ -1,6 +1,6 @@
 //! The product and the quotient that the numeric contract fixes to the last bit.
 
-use super::Target;
+use super::{Language, Target, native, ptx};
 use cubecl::prelude::*;
 use lowbit_formats::Format;
 use lowbit_formats::codec::{INFINITY, MAGNITUDE, MIN_NORMAL, ONE, SIGN};
@@ -15,6 +15,17 @@ pub enum Division {
     Bounded,
     /// Only that the divisor is finite and not zero.
     Any,
+}
+
+/// The larger of a magnitude's bits and those of `value`'s, with NaN above all.
+#[cube]
+pub fn larger_magnitude(amax: u32, value: f32, #[comptime] target: Target) -> u32 {
+    if comptime![target.floats() == Floats::Ieee && target.vendor == Language::Cuda] {
+        native::binary::<f32, f32>(comptime![ptx::larger_magnitude()], f32::from_bits(amax), value)
+            .to_bits()
+    } else {
+        u32::max(amax, value.to_bits() & MAGNITUDE)
+    }
 }
 
 /// Scales from 2^-109 up to 2^111 take no narrow value outside the normal range.
@@ -67,11 +78,7 @@ pub fn scale_elements(
 
 #[cube]
 fn clamp_infinity(bits: u32, #[comptime] saturate: bool) -> f32 {
-    f32::from_bits(select(
-        ((bits & MAGNITUDE) == INFINITY) & saturate,
-        bits - 1,
-        bits,
-    ))
+    f32::from_bits(select(((bits & MAGNITUDE) == INFINITY) & saturate, bits - 1, bits))
 }
 
 /// A value that encodes in any narrow format as the IEEE quotient `x / divisor` does. Whatever
@@ -109,11 +116,7 @@ fn divide_by_reciprocal(x: f32, divisor: u32, #[comptime] may_overflow: bool) ->
     // In this order of signs, -0 stays -0.
     let quotient = fused(-fused(estimate, divisor, -x), reciprocal, estimate);
     if may_overflow {
-        select(
-            (estimate.to_bits() & MAGNITUDE) < (200u32 << 23),
-            quotient,
-            estimate,
-        )
+        select((estimate.to_bits() & MAGNITUDE) < (200u32 << 23), quotient, estimate)
     } else {
         quotient
     }
@@ -142,11 +145,7 @@ mod tests {
             }
             let d = f32::from_bits(divisor);
             let near = f32::from_bits(random_bits(i, 3, 4) % (48 << 23) + (100 << 23)) * d;
-            let x = if i % 8 == 1 {
-                f32::from_bits(random_bits(i, 5, 6))
-            } else {
-                near
-            };
+            let x = if i % 8 == 1 { f32::from_bits(random_bits(i, 5, 6)) } else { near };
             if !d.is_finite() || d == 0.0 {
                 continue;
             }

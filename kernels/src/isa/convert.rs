@@ -110,10 +110,7 @@ fn decode_pair(
 ) -> (f32, f32) {
     let bits = format.bits();
     if !target.is_native() {
-        let (codes, read_as) = (
-            code_at(words, pair, 2 * bits),
-            comptime![silicon(format, target)],
-        );
+        let (codes, read_as) = (code_at(words, pair, 2 * bits), comptime![silicon(format, target)]);
         (
             f32::from_bits(codec::decode(codes, read_as)),
             f32::from_bits(codec::decode(codes >> bits, read_as)),
@@ -138,11 +135,8 @@ fn widen_pair(codes: u32, #[comptime] format: Format) -> u32 {
     if format.bits() == 16 {
         codes
     } else {
-        let spread = if format.bits() == 6 {
-            (codes & 0x3F) | ((codes << 2) & 0x3F00)
-        } else {
-            codes
-        };
+        let spread =
+            if format.bits() == 6 { (codes & 0x3F) | ((codes << 2) & 0x3F00) } else { codes };
         native::unary::<u32, u32>(comptime![ptx::widen_pair(format)], spread)
     }
 }
@@ -164,13 +158,7 @@ pub fn widen_to_f16(
         halves
     } else {
         let values = decode(words, len, format, target);
-        encode(
-            &values,
-            len,
-            Format::F16,
-            comptime![Range::Any(Overflow::NonFinite)],
-            target,
-        )
+        encode(&values, len, Format::F16, comptime![Range::Any(Overflow::NonFinite)], target)
     }
 }
 
@@ -216,7 +204,16 @@ pub fn encode(
     } else {
         #[unroll]
         for i in 0..len {
-            let code = if comptime![range == Range::NoNan] {
+            let code = if comptime![range == Range::NoNan && target.floats() == Floats::Ieee] {
+                // One float instruction takes the magnitude and clamps it.
+                let magnitude = f32::min(f32::abs(values[i]), format.max_value());
+                codec::encode_clamped(
+                    values[i].to_bits(),
+                    magnitude.to_bits(),
+                    format,
+                    Overflow::Saturate,
+                )
+            } else if comptime![range == Range::NoNan] {
                 codec::encode_number(values[i].to_bits(), format, Overflow::Saturate)
             } else {
                 codec::encode(values[i].to_bits(), format, range.overflow())
@@ -260,18 +257,9 @@ fn nvidia_pair(
             first,
             second,
         );
-        if format.bits() == 6 {
-            (codes & 0x3F) | ((codes >> 2) & 0xFC0)
-        } else {
-            codes
-        }
+        if format.bits() == 6 { (codes & 0x3F) | ((codes >> 2) & 0xFC0) } else { codes }
     } else {
-        modelled_pair(
-            first,
-            second,
-            comptime![silicon(format, target)],
-            range.overflow(),
-        )
+        modelled_pair(first, second, comptime![silicon(format, target)], range.overflow())
     }
 }
 
@@ -285,27 +273,16 @@ fn amd_pair(
     #[comptime] range: Range,
     #[comptime] target: Target,
 ) -> u32 {
-    let (a, b) = (
-        amd_operand(first, format, range, target),
-        amd_operand(second, format, range, target),
-    );
+    let (a, b) =
+        (amd_operand(first, format, range, target), amd_operand(second, format, range, target));
     let codes = if target.is_native() {
         native::binary::<f32, u32>(comptime![amd::encode_pair(format)], a, b)
     } else {
-        modelled_pair(
-            a,
-            b,
-            comptime![silicon(format, target)],
-            Overflow::NonFinite,
-        )
+        modelled_pair(a, b, comptime![silicon(format, target)], Overflow::NonFinite)
     };
     let (low, nan) = (format.mask(), format.nan_code());
     let codes = select(is_nan(first, range), (codes & !low) | nan, codes);
-    select(
-        is_nan(second, range),
-        (codes & low) | (nan << format.bits()),
-        codes,
-    )
+    select(is_nan(second, range), (codes & low) | (nan << format.bits()), codes)
 }
 
 #[cube]
@@ -325,11 +302,7 @@ fn amd_operand(
             let magnitude = u32::min(value.to_bits() & MAGNITUDE, max.to_bits());
             f32::from_bits(magnitude | (value.to_bits() & !MAGNITUDE))
         };
-        if format.has_nan() {
-            clamped
-        } else {
-            select(is_nan(value, range), max, clamped)
-        }
+        if format.has_nan() { clamped } else { select(is_nan(value, range), max, clamped) }
     }
 }
 

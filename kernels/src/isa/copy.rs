@@ -23,11 +23,7 @@ pub fn start_copy(
     #[comptime] target: Target,
 ) {
     if target.is_native() {
-        copy_async(
-            shared.address(to),
-            global.address(from),
-            select(present, 16u32, 0u32),
-        );
+        copy_async(shared.address(to), global.address(from), select(present, 16u32, 0u32));
     } else {
         shared.write(to, &global.read_if(present, from, 4usize), 4usize);
     }

@@ -28,10 +28,7 @@ mod tests {
     use lowbit_formats::{DType, Format, codec};
 
     fn narrow_formats() -> impl Iterator<Item = Format> {
-        DType::FLOATS
-            .into_iter()
-            .filter_map(DType::format)
-            .filter(|format| format.is_narrow())
+        DType::FLOATS.into_iter().filter_map(DType::format).filter(|format| format.is_narrow())
     }
 
     #[test]

@@ -1,26 +1,30 @@
 //! Matrix instructions, behind one geometry.
 //!
-//! A *strip* is 8 or 16 rows of an operand. Each lane of a wave holds some values of one row of
-//! it: row `lane_row`, share `lane_group`. A dot product does not care about the order of its
-//! terms, so a lane may feed any values it likes, as long as both operands agree. Kernels give
-//! each lane contiguous ones, which load 16 bytes at a time.
+//! One instruction multiplies a *band* of 16 rows of weights by a *strip* of 8 or 16 rows of
+//! activations. Weights are always its A operand: that is the wide side when activations are few,
+//! and its awkward register order costs nothing when weights are decoded into it.
 //!
-//! For each pair of strips, a lane ends with `sums` adjacent outputs: those of activation row
-//! `lane_row` against the weight rows from `lane_group * sums` on.
+//! A lane holds some values of one row of the strip, and of one or two rows of the band. A dot
+//! product does not care about the order of its terms, so a lane may feed any values it likes, as
+//! long as both operands agree. Kernels give each lane contiguous ones, which load 16 bytes at a
+//! time.
 
 use super::{Target, amd, mma_model, native, ptx};
 use cubecl::{intrinsic, prelude::*};
 use lowbit_formats::Format;
 use std::fmt;
 
+/// The rows of weights that one instruction takes.
+pub const BAND: usize = 16;
+
 /// A vendor's line of matrix instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Family {
-    /// NVIDIA's `mma.sync`, m16n8. Activations are A.
+    /// NVIDIA's `mma.sync`, m16n8.
     MmaSync,
-    /// CDNA's, 16×16. Weights are A, so that a lane's outputs lie along N as they do on NVIDIA.
+    /// CDNA's, 16×16.
     Mfma,
-    /// RDNA 4's, 16×16. Weights are A.
+    /// RDNA 4's, 16×16.
     Wmma,
 }
 
@@ -38,11 +42,13 @@ pub struct Mma {
     pub x: Format,
     /// The format that it reads weights as.
     pub w: Format,
+    /// Whether its accumulator keeps only about 13 bits, and so must be emptied into f32 often.
+    pub short_accumulator: bool,
 }
 
 impl Mma {
-    pub(super) const fn new(family: Family, x: Format, w: Format) -> Self {
-        Self { family, x, w }
+    pub(super) const fn new(family: Family, x: Format, w: Format, short_accumulator: bool) -> Self {
+        Self { family, x, w, short_accumulator }
     }
 
     /// The units that run it together.
@@ -52,16 +58,12 @@ impl Mma {
 
     /// The rows of a strip.
     pub const fn strip(self) -> usize {
-        if matches!(self.family, Family::MmaSync) {
-            8
-        } else {
-            16
-        }
+        if matches!(self.family, Family::MmaSync) { 8 } else { 16 }
     }
 
-    /// The strips of activations that one instruction takes: 16 rows in all.
-    pub const fn x_strips(self) -> usize {
-        16 / self.strip()
+    /// The rows of a band that each lane holds: adjacent ones, from `lane_row * band_rows` on.
+    pub const fn band_rows(self) -> usize {
+        BAND / self.strip()
     }
 
     /// The lanes that share each row.
@@ -69,18 +71,14 @@ impl Mma {
         self.wave() / self.strip()
     }
 
-    /// The outputs that a lane holds for each pair of strips.
+    /// The outputs that a lane holds for each band and strip.
     pub const fn sums(self) -> usize {
-        self.strip() / self.groups()
+        BAND / self.groups()
     }
 
     /// The words of one row that a lane gives to one instruction.
     pub const fn row_registers(self) -> usize {
-        if matches!(self.family, Family::Wmma) && self.x.bits() == 16 {
-            4
-        } else {
-            2
-        }
+        if matches!(self.family, Family::Wmma) && self.x.bits() == 16 { 4 } else { 2 }
     }
 
     /// The instruction's K.
@@ -88,14 +86,14 @@ impl Mma {
         self.groups() * self.row_registers() * 32 / self.x.bits() as usize
     }
 
-    /// Whether its accumulator keeps only about 13 bits, and so must be emptied into f32 often.
-    pub const fn has_short_accumulator(self) -> bool {
-        matches!(self.family, Family::MmaSync) && self.x.bits() == 8
+    /// The registers of weights.
+    pub(super) const fn w_registers(self) -> usize {
+        self.band_rows() * self.row_registers()
     }
 
-    /// The activation strip and the word of its row that go in register `register`.
-    pub(super) const fn x_register(self, register: usize) -> (usize, usize) {
-        (register % self.x_strips(), register / self.x_strips())
+    /// Which of a lane's rows of weights, and which of its words, goes in a register.
+    pub(super) const fn w_register(self, register: usize) -> (usize, usize) {
+        (register % self.band_rows(), register / self.band_rows())
     }
 }
 
@@ -109,14 +107,14 @@ impl fmt::Display for Mma {
     }
 }
 
-/// The extent of one call to [`multiply`].
+/// The extent of one call to [`multiply()`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Fragments {
     /// The instruction.
     pub mma: Mma,
-    /// The strips of weights.
-    pub w_strips: usize,
-    /// The words that a lane holds of each strip of weights.
+    /// The bands of weights.
+    pub bands: usize,
+    /// The words that a lane holds of each row of weights.
     pub words: usize,
     /// How many times as many it holds of activations. Each term meets the same weights.
     pub terms: usize,
@@ -127,10 +125,10 @@ pub struct Fragments {
 impl Fragments {
     /// The outputs that a lane holds.
     pub const fn outputs(self) -> usize {
-        self.mma.x_strips() * self.w_strips * self.mma.sums()
+        self.bands * self.mma.sums()
     }
 
-    /// The instructions run for each strip of weights.
+    /// The instructions run for each band.
     pub const fn steps(self) -> usize {
         self.terms * self.words / self.mma.row_registers()
     }
@@ -140,49 +138,65 @@ impl Fragments {
 #[cube]
 pub fn lane_row(#[comptime] mma: Mma) -> usize {
     let lane = UNIT_POS as usize % mma.wave();
-    if comptime![mma.family == Family::MmaSync] {
-        lane / mma.groups()
-    } else {
-        lane % mma.strip()
-    }
+    if comptime![mma.family == Family::MmaSync] { lane / mma.groups() } else { lane % mma.strip() }
 }
 
 /// Which of its row's lanes this unit is.
 #[cube]
 pub fn lane_group(#[comptime] mma: Mma) -> usize {
     let lane = UNIT_POS as usize % mma.wave();
+    if comptime![mma.family == Family::MmaSync] { lane % mma.groups() } else { lane / mma.strip() }
+}
+
+/// The row of activations and the row of weights whose product is this unit's output number `i`.
+/// Outputs `2j` and `2j + 1` are of adjacent rows of weights.
+#[cube]
+pub fn output_place(#[comptime] i: usize, #[comptime] mma: Mma) -> (usize, usize) {
+    let (band_start, sum) = (i / mma.sums() * BAND, i % mma.sums());
     if comptime![mma.family == Family::MmaSync] {
-        lane % mma.groups()
+        (lane_group(mma) * 2 + sum / 2, lane_row(mma) * 2 + (band_start + sum % 2))
     } else {
-        lane / mma.strip()
+        (lane_row(mma), lane_group(mma) * mma.sums() + (band_start + sum))
     }
 }
 
-/// The word of `x` that goes in a register at a step.
+/// The output of a band that a register of C or D holds.
 #[cube]
-pub(super) fn x_word(
-    step: usize,
-    #[comptime] register: usize,
-    #[comptime] shape: Fragments,
-) -> usize {
-    let (strip, word) = shape.mma.x_register(register);
-    step * shape.mma.row_registers() + (strip * shape.terms * shape.words + word)
+pub(super) fn register_output(register: usize, #[comptime] mma: Mma) -> usize {
+    if comptime![mma.family == Family::MmaSync] {
+        register % 2 * 2 + register / 2
+    } else {
+        register
+    }
 }
 
 /// The word of `w` that goes in a register at a step.
 #[cube]
 pub(super) fn w_word(
     step: usize,
-    strip: usize,
+    #[comptime] band: usize,
     #[comptime] register: usize,
     #[comptime] shape: Fragments,
 ) -> usize {
-    strip * shape.words + step * shape.mma.row_registers() % shape.words + register
+    let (row, word) = shape.mma.w_register(register);
+    step * shape.mma.row_registers() % shape.words
+        + ((band * shape.mma.band_rows() + row) * shape.words + word)
 }
 
-/// Adds the product of 16 rows of activations and some strips of weights to `sums`, which is
-/// `[w strip][x strip][sum]`. `x` is `[x strip][term][word]` and `w` is `[w strip][word]`. Every
-/// unit of the cube must call it.
+/// Moves weights that came straight from memory into the instruction's register order, once. Left
+/// alone, NVIDIA's assembler moves them again for each strip. `zero` must be 0, and not provably so.
+#[cube]
+pub fn settle_weights(w: &mut Array<u32>, zero: u32, #[comptime] shape: Fragments) {
+    if shape.mma.band_rows() > 1 {
+        #[unroll]
+        for i in 0..shape.bands * shape.mma.band_rows() * shape.words {
+            w[i] ^= zero;
+        }
+    }
+}
+
+/// Adds the product of one strip and some bands to `sums`, whose order [`output_place()`] gives.
+/// `x` is `[term][word]` and `w` is `[band][row][word]`. Every unit of the cube must call it.
 #[cube]
 pub fn multiply(
     x: &Array<u32>,
@@ -192,31 +206,30 @@ pub fn multiply(
     #[comptime] target: Target,
 ) {
     let mma = shape.mma;
-    let per_strip = mma.x_strips() * mma.sums();
     if target.is_native() {
         #[unroll]
         for step in 0..shape.steps() {
             #[unroll]
-            for strip in 0..shape.w_strips {
-                let mut x_registers = Sequence::<u32>::new();
-                let mut w_registers = Sequence::<u32>::new();
+            for band in 0..shape.bands {
+                let mut words = Sequence::<u32>::new();
                 let mut before = Sequence::<f32>::new();
                 #[unroll]
-                for register in 0..mma.x_strips() * mma.row_registers() {
-                    x_registers.push(x[x_word(step, register, shape)]);
+                for register in 0..mma.w_registers() {
+                    words.push(w[w_word(step, band, register, shape)]);
                 }
                 #[unroll]
                 for register in 0..mma.row_registers() {
-                    w_registers.push(w[w_word(step, strip, register, shape)]);
+                    words.push(x[step * mma.row_registers() + register]);
                 }
                 #[unroll]
-                for i in 0..per_strip {
-                    before.push(sums[strip * per_strip + i]);
+                for register in 0..mma.sums() {
+                    before.push(sums[register_output(register, mma) + band * mma.sums()]);
                 }
-                let after = instruction(&x_registers, &w_registers, &before, mma);
+                let after = instruction(&words, &before, mma);
                 #[unroll]
-                for i in 0..per_strip {
-                    sums[strip * per_strip + i] = after.extract(i);
+                for register in 0..mma.sums() {
+                    sums[register_output(register, mma) + band * mma.sums()] =
+                        after.extract(register);
                 }
             }
         }
@@ -225,32 +238,21 @@ pub fn multiply(
     }
 }
 
-/// One instruction. The result has as many elements as `sums`.
+/// One instruction, on the registers of A and B and those of C. D has as many elements as C.
 #[cube]
 fn instruction(
-    x: &Sequence<u32>,
-    w: &Sequence<u32>,
+    words: &Sequence<u32>,
     sums: &Sequence<f32>,
     #[comptime] mma: Mma,
 ) -> Vector<f32, Const<8>> {
     intrinsic!(|scope| {
-        let (a, b, text) = match mma.family {
-            Family::MmaSync => (x, w, ptx::mma(mma)),
-            Family::Mfma | Family::Wmma => (w, x, amd::mma(mma)),
-        };
-        let words = a
-            .iter_cloned()
-            .chain(b.iter_cloned())
-            .map(|word| word.read_value(scope));
-        let operands = words
-            .chain(sums.iter_cloned().map(|sum| sum.read_value(scope)))
-            .collect();
-        if mma.family == Family::Wmma {
+        let text = if mma.family == Family::MmaSync { ptx::mma(mma) } else { amd::mma(mma) };
+        let words = words.iter_cloned().map(|word| word.read_value(scope));
+        let operands = words.chain(sums.iter_cloned().map(|sum| sum.read_value(scope))).collect();
+        if mma.sums() == 8 {
             native::expression(scope, text, operands)
         } else {
-            native::expression::<Vector<f32, Const<4>>>(scope, text, operands)
-                .expand
-                .into()
+            native::expression::<Vector<f32, Const<4>>>(scope, text, operands).expand.into()
         }
     })
 }

@@ -4,7 +4,7 @@
 //!
 //! Lanes publish their registers in shared memory, and each then computes its own part of D.
 
-use super::mma::{Family, Fragments, Mma, w_word, x_word};
+use super::mma::{Family, Fragments, Mma, register_output, w_word};
 use cubecl::prelude::*;
 use lowbit_formats::codec::{self, INFINITY, SIGN};
 
@@ -12,13 +12,9 @@ use lowbit_formats::codec::{self, INFINITY, SIGN};
 const SHORT_BITS: u32 = 13;
 
 impl Fragments {
-    fn x_registers(self) -> usize {
-        self.mma.x_strips() * self.mma.row_registers()
-    }
-
     /// The shared memory that the model takes for each call.
     pub fn model_bytes(self) -> usize {
-        4 * self.units * (self.x_registers() + self.w_strips * self.mma.row_registers())
+        4 * self.units * (self.mma.row_registers() + self.bands * self.mma.w_registers())
     }
 
     /// An upper bound on the loop iterations that the model runs for each call.
@@ -61,7 +57,7 @@ fn b_place(column: usize, word: usize, #[comptime] mma: Mma) -> (usize, usize) {
 #[cube]
 fn products(
     registers: &[u32],
-    strip: usize,
+    band: usize,
     register: usize,
     word: usize,
     #[comptime] shape: Fragments,
@@ -69,14 +65,9 @@ fn products(
     let mma = shape.mma;
     let lane = UNIT_POS as usize % mma.wave();
     let (row, column) = d_element(lane, register, mma);
-    let (a, b) = (a_place(row, word, mma), b_place(column, word, mma));
-    let (x, w) = if comptime![mma.family == Family::MmaSync] {
-        (a, b)
-    } else {
-        (b, a)
-    };
+    let (w, x) = (a_place(row, word, mma), b_place(column, word, mma));
     let wave_start = UNIT_POS as usize - lane;
-    let w_register = strip * mma.row_registers() + w.1 + shape.x_registers();
+    let w_register = band * mma.w_registers() + w.1 + mma.row_registers();
     let x_codes = registers[x.1 * shape.units + wave_start + x.0];
     let w_codes = registers[w_register * shape.units + wave_start + w.0];
 
@@ -105,17 +96,17 @@ fn truncate(value: f32, top: u32) -> f32 {
 fn accumulate(
     before: f32,
     registers: &[u32],
-    strip: usize,
+    band: usize,
     register: usize,
     #[comptime] shape: Fragments,
 ) -> f32 {
     let words = shape.mma.groups() * shape.mma.row_registers();
-    let short = shape.mma.has_short_accumulator();
+    let short = shape.mma.short_accumulator;
     let mut top = before.to_bits() & INFINITY;
     let mut sum = before;
     if short {
         for word in 0..words {
-            let terms = products(registers, strip, register, word, shape);
+            let terms = products(registers, band, register, word, shape);
             #[unroll]
             for i in 0..4usize {
                 top = u32::max(top, terms[i].to_bits() & INFINITY);
@@ -124,21 +115,13 @@ fn accumulate(
         sum = truncate(before, top);
     }
     for word in 0..words {
-        let terms = products(registers, strip, register, word, shape);
+        let terms = products(registers, band, register, word, shape);
         #[unroll]
         for i in 0..4usize {
-            sum += if short {
-                truncate(terms[i], top)
-            } else {
-                terms[i]
-            };
+            sum += if short { truncate(terms[i], top) } else { terms[i] };
         }
     }
-    if short {
-        truncate(sum, sum.to_bits() & INFINITY)
-    } else {
-        sum
-    }
+    if short { truncate(sum, sum.to_bits() & INFINITY) } else { sum }
 }
 
 /// The software body of [`super::mma::multiply`].
@@ -151,29 +134,25 @@ pub(super) fn multiply(
 ) {
     let mut registers = Shared::<[u32]>::new_slice(shape.model_bytes() / 4);
     let unit = UNIT_POS as usize;
-    let per_strip = shape.mma.x_strips() * shape.mma.sums();
+    let mma = shape.mma;
     for step in 0..shape.steps() {
         #[unroll]
-        for register in 0..shape.x_registers() {
-            registers[unit + register * shape.units] = x[x_word(step, register, shape)];
+        for register in 0..mma.row_registers() {
+            registers[unit + register * shape.units] = x[step * mma.row_registers() + register];
         }
         #[unroll]
-        for strip in 0..shape.w_strips {
+        for band in 0..shape.bands {
             #[unroll]
-            for register in 0..shape.mma.row_registers() {
-                let slot = shape.x_registers() + strip * shape.mma.row_registers() + register;
-                registers[unit + slot * shape.units] = w[w_word(step, strip, register, shape)];
+            for register in 0..mma.w_registers() {
+                let slot = mma.row_registers() + band * mma.w_registers() + register;
+                registers[unit + slot * shape.units] = w[w_word(step, band, register, shape)];
             }
         }
         sync_cube();
-        for output in 0..shape.outputs() {
-            sums[output] = accumulate(
-                sums[output],
-                &registers,
-                output / per_strip,
-                output % per_strip,
-                shape,
-            );
+        for i in 0..shape.outputs() {
+            let (band, register) = (i / mma.sums(), i % mma.sums());
+            let output = band * mma.sums() + register_output(register, mma);
+            sums[output] = accumulate(sums[output], &registers, band, register, shape);
         }
         sync_cube();
     }

@@ -12,5 +12,6 @@ mod native;
 mod ptx;
 mod target;
 pub mod team;
+pub mod widen;
 
 pub use target::{Language, Target};

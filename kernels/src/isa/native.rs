@@ -45,13 +45,9 @@ impl MemoryEffectsOp for NativeOp {
 impl OpToCPP<AnyCpp> for NativeOp {
     fn to_cpp(&self, ctx: &Context) -> String {
         let op = self.get_operation().deref(ctx);
-        let template = self
-            .get_attr_lowbit_native_text(ctx)
-            .expect("`append` sets the text");
-        let text = op
-            .operands()
-            .enumerate()
-            .fold(template.as_str().to_owned(), |text, (i, operand)| {
+        let template = self.get_attr_lowbit_native_text(ctx).expect("`append` sets the text");
+        let text =
+            op.operands().enumerate().fold(template.as_str().to_owned(), |text, (i, operand)| {
                 text.replace(&format!("@{i}@"), operand.name(ctx).as_ref())
             });
         match op.results().next() {
@@ -63,14 +59,7 @@ impl OpToCPP<AnyCpp> for NativeOp {
 
 fn append(scope: &Scope, text: String, results: Vec<TypeHandle>, operands: Vec<Value>) -> NativeOp {
     let ctx = scope.ctx_mut();
-    let op = Operation::new(
-        ctx,
-        NativeOp::get_concrete_op_info(),
-        results,
-        operands,
-        vec![],
-        0,
-    );
+    let op = Operation::new(ctx, NativeOp::get_concrete_op_info(), results, operands, vec![], 0);
     let op = NativeOp { op };
     op.set_attr_lowbit_native_text(ctx, text.into());
     scope.register(&op);
@@ -99,10 +88,7 @@ pub(super) fn apply<In: CubePrimitive, Out: CubePrimitive>(
     operands: &Sequence<In>,
 ) -> Out {
     intrinsic!(|scope| {
-        let operands = operands
-            .iter_cloned()
-            .map(|operand| operand.read_value(scope))
-            .collect();
+        let operands = operands.iter_cloned().map(|operand| operand.read_value(scope)).collect();
         expression(scope, text, operands)
     })
 }

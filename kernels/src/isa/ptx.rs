@@ -33,17 +33,10 @@ fn resize(to: PtxType, from: PtxType) -> String {
 /// An expression that runs `body`, with its result in `%0` and its inputs from `%1` on.
 fn expression(result: PtxType, body: &str, inputs: &[PtxType]) -> String {
     let constraint = |ty| if ty == PtxType::F32 { 'f' } else { 'r' };
-    let inputs = inputs
-        .iter()
-        .enumerate()
-        .map(|(i, &ty)| format!("\"{}\"(@{i}@)", constraint(ty)));
+    let inputs = inputs.iter().enumerate().map(|(i, &ty)| format!("\"{}\"(@{i}@)", constraint(ty)));
     format!(
         "[&] {{ {} d; asm(\"{body}\" : \"={}\"(d) : {}); return d; }}()",
-        if result == PtxType::F32 {
-            "float"
-        } else {
-            "uint32_t"
-        },
+        if result == PtxType::F32 { "float" } else { "uint32_t" },
         constraint(result),
         inputs.collect::<Vec<_>>().join(", "),
     )
@@ -52,11 +45,7 @@ fn expression(result: PtxType, body: &str, inputs: &[PtxType]) -> String {
 /// The name of the conversion from two f32 values.
 pub(super) fn narrowing(format: Format, saturate: bool) -> String {
     let saturate = if saturate { ".satfinite" } else { "" };
-    format!(
-        "cvt.rn{saturate}{}{}",
-        pair_type(format),
-        PtxType::F32.as_ptx_str()
-    )
+    format!("cvt.rn{saturate}{}{}", pair_type(format), PtxType::F32.as_ptx_str())
 }
 
 /// Two f32 values as a pair of codes, the first in the low bits.
@@ -95,13 +84,38 @@ pub(super) fn decode_half(index: usize) -> String {
     expression(PtxType::F32, &body, &[PtxType::B32])
 }
 
-/// The name of a matrix instruction.
+/// The larger of `@0@` and the magnitude of `@1@`, or a positive NaN if either is NaN.
+pub(super) fn larger_magnitude() -> String {
+    let ty = PtxType::F32.as_ptx_str();
+    let body = format!("{{ .reg {ty} t; abs{ty} t, %2; max.NaN{ty} %0, %1, t; }}");
+    expression(PtxType::F32, &body, &[PtxType::F32; 2])
+}
+
+/// The top halves of two words, the first's in the low bits.
+pub(super) fn top_halves() -> String {
+    let body = format!("prmt{} %0, %1, %2, 0x7632;", PtxType::B32.as_ptx_str());
+    expression(PtxType::B32, &body, &[PtxType::B32; 2])
+}
+
+/// One byte of a word.
+pub(super) fn byte(index: usize) -> String {
+    let body = format!("prmt{} %0, %1, 0, 0x444{index};", PtxType::B32.as_ptx_str());
+    expression(PtxType::B32, &body, &[PtxType::B32])
+}
+
+/// The products of two pairs of bf16. Before Hopper there is only the fused form, so -0 is added.
+pub(super) fn multiply_bf16_pairs() -> String {
+    let (pair, register) = (PtxType::BF16x2.as_ptx_str(), PtxType::BF16x2.reg_type().as_ptx_str());
+    let body = format!(
+        "{{ .reg {register} z; mov{register} z, 0x80008000; fma.rn{pair} %0, %1, %2, z; }}"
+    );
+    expression(PtxType::B32, &body, &[PtxType::B32; 2])
+}
+
+/// The name of a matrix instruction. Weights are its A operand.
 pub(super) fn mma_name(mma: Mma) -> String {
     let [x, w, sum] = [ptx_type(mma.x), ptx_type(mma.w), PtxType::F32].map(PtxType::as_ptx_str);
-    format!(
-        "mma.sync.aligned.m16n8k{}.row.col{sum}{x}{w}{sum}",
-        mma.depth()
-    )
+    format!("mma.sync.aligned.m16n8k{}.row.col{sum}{w}{x}{sum}", mma.depth())
 }
 
 /// A matrix instruction on four A registers, two of B and four of C, giving D as a `Vector`.

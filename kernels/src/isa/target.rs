@@ -1,7 +1,7 @@
 //! What a chip has, as data.
 
 use super::mma::{Family, Mma};
-use lowbit_formats::{DType, Format, UnknownName, exact::Floats, lookup};
+use lowbit_formats::{Format, UnknownName, exact::Floats, lookup};
 use std::{fmt, str::FromStr};
 
 /// The language that a kernel is lowered to.
@@ -47,6 +47,8 @@ pub struct Target {
     /// Whether there are FP6 and FP4 conversions.
     sub_byte: bool,
     matrix: Option<Family>,
+    /// Whether the FP8 matrix instruction keeps only about 13 bits of its sums.
+    short_accumulator: bool,
     /// Whether global memory can be copied to shared without passing through registers.
     pub(crate) async_copy: bool,
     shared_bytes: usize,
@@ -64,24 +66,17 @@ impl Target {
         fp8: None,
         sub_byte: false,
         matrix: None,
+        short_accumulator: false,
         async_copy: false,
         shared_bytes: 16 << 10,
         on_cpu: false,
         has_u64: false,
     };
     /// A WebGPU adapter that runs on the CPU, such as lavapipe, where loads cost far more than sums.
-    pub const WGSL_CPU: Self = Self {
-        name: "wgsl-cpu",
-        on_cpu: true,
-        ..Self::WGSL
-    };
+    pub const WGSL_CPU: Self = Self { name: "wgsl-cpu", on_cpu: true, ..Self::WGSL };
     /// NVIDIA before Ampere.
-    pub const SM_75: Self = Self {
-        name: "sm_75",
-        vendor: Language::Cuda,
-        shared_bytes: 48 << 10,
-        ..Self::WGSL
-    };
+    pub const SM_75: Self =
+        Self { name: "sm_75", vendor: Language::Cuda, shared_bytes: 48 << 10, ..Self::WGSL };
     /// NVIDIA Ampere.
     pub const SM_80: Self = Self {
         name: "sm_80",
@@ -92,30 +87,21 @@ impl Target {
         ..Self::SM_75
     };
     /// NVIDIA Ada.
-    pub const SM_89: Self = Self {
-        name: "sm_89",
-        fp8: Some(Fp8::Ocp),
-        ..Self::SM_80
-    };
+    pub const SM_89: Self =
+        Self { name: "sm_89", short_accumulator: true, fp8: Some(Fp8::Ocp), ..Self::SM_80 };
     /// NVIDIA Hopper.
     pub const SM_90A: Self = Self {
         name: "sm_90a",
+        // Here `mma.sync` turns FP8 into 16-bit work.
+        short_accumulator: false,
         shared_bytes: 227 << 10,
         ..Self::SM_89
     };
     /// NVIDIA Blackwell.
-    pub const SM_120A: Self = Self {
-        name: "sm_120a",
-        sub_byte: true,
-        ..Self::SM_89
-    };
+    pub const SM_120A: Self = Self { name: "sm_120a", sub_byte: true, ..Self::SM_89 };
     /// AMD chips with no FP8 instructions, such as RDNA 3.
-    pub const GFX1100: Self = Self {
-        name: "gfx1100",
-        vendor: Language::Hip,
-        shared_bytes: 64 << 10,
-        ..Self::WGSL
-    };
+    pub const GFX1100: Self =
+        Self { name: "gfx1100", vendor: Language::Hip, shared_bytes: 64 << 10, ..Self::WGSL };
     /// AMD CDNA 3 (MI300).
     pub const GFX942: Self = Self {
         name: "gfx942",
@@ -133,12 +119,8 @@ impl Target {
         ..Self::GFX942
     };
     /// AMD RDNA 4.
-    pub const GFX1201: Self = Self {
-        name: "gfx1201",
-        fp8: Some(Fp8::Ocp),
-        matrix: Some(Family::Wmma),
-        ..Self::GFX942
-    };
+    pub const GFX1201: Self =
+        Self { name: "gfx1201", fp8: Some(Fp8::Ocp), matrix: Some(Family::Wmma), ..Self::GFX942 };
 
     /// Every target.
     pub const ALL: [Self; 11] = [
@@ -184,19 +166,12 @@ impl Target {
 
     /// The language that kernels are lowered to.
     pub const fn language(self) -> Language {
-        if self.modelled {
-            Language::Wgsl
-        } else {
-            self.vendor
-        }
+        if self.modelled { Language::Wgsl } else { self.vendor }
     }
 
     /// This target with each instruction played by a model of it, so that it runs on any device.
     pub const fn modelled(self) -> Self {
-        Self {
-            modelled: true,
-            ..self
-        }
+        Self { modelled: true, ..self }
     }
 
     /// Whether instructions are played by their models.
@@ -206,10 +181,7 @@ impl Target {
 
     /// This target with another amount of shared memory for each cube.
     pub const fn with_shared_bytes(self, shared_bytes: usize) -> Self {
-        Self {
-            shared_bytes,
-            ..self
-        }
+        Self { shared_bytes, ..self }
     }
 
     /// This target, on a device that does or does not have 64-bit integers.
@@ -224,18 +196,12 @@ impl Target {
 
     /// This target with its conversions and exact arithmetic done in software.
     pub const fn without_conversions(self) -> Self {
-        Self {
-            converts: false,
-            ..self
-        }
+        Self { converts: false, ..self }
     }
 
     /// This target with no matrix instruction.
     pub const fn without_matrix(self) -> Self {
-        Self {
-            matrix: None,
-            ..self
-        }
+        Self { matrix: None, ..self }
     }
 
     /// The shared memory of one cube.
@@ -266,18 +232,12 @@ impl Target {
 
     /// Whether the device's own f32 arithmetic is used for exact results.
     pub const fn floats(self) -> Floats {
-        if self.is_native() && self.converts {
-            Floats::Ieee
-        } else {
-            Floats::Loose
-        }
+        if self.is_native() && self.converts { Floats::Ieee } else { Floats::Loose }
     }
 
     /// How many adjacent units can exchange registers directly: 1 if none can.
     pub(crate) fn shuffle_width(self) -> usize {
-        self.matrix
-            .filter(|_| self.is_native())
-            .map_or(1, Family::wave)
+        self.matrix.filter(|_| self.is_native()).map_or(1, Family::wave)
     }
 
     /// Whether instructions convert between `format` and f32.
@@ -306,19 +266,14 @@ impl Target {
     pub fn mma(self, x: Format, w: Format) -> Option<Mma> {
         let family = self.matrix?;
         if x.bits() == 16 && x == w {
-            return Some(Mma::new(family, x, w));
+            return Some(Mma::new(family, x, w, false));
         }
         let fp8 = self.fp8?;
         let takes = |format: Format| {
             format.bits() == 8 && format.is_signed() && (fp8 == Fp8::Fnuz || !format.is_fnuz())
         };
-        (takes(x) && takes(w)).then(|| Mma::new(family, fp8.reading(x), fp8.reading(w)))
-    }
-
-    /// The types that instructions convert to and from f32.
-    pub fn converted_types(self) -> Vec<DType> {
-        let native = |dtype: &DType| dtype.format().is_some_and(|format| self.converts(format));
-        DType::FLOATS.into_iter().filter(native).collect()
+        (takes(x) && takes(w))
+            .then(|| Mma::new(family, fp8.reading(x), fp8.reading(w), self.short_accumulator))
     }
 }
 
@@ -332,10 +287,6 @@ impl FromStr for Target {
     type Err = UnknownName;
 
     fn from_str(name: &str) -> Result<Self, UnknownName> {
-        lookup(
-            "target",
-            name,
-            Self::ALL.map(|target| (target.name, target)),
-        )
+        lookup("target", name, Self::ALL.map(|target| (target.name, target)))
     }
 }

@@ -67,11 +67,8 @@ pub fn reduce_each(
                 values[i] = shared[first + i * units];
                 #[unroll]
                 for other in 1..radix {
-                    values[i] = combine(
-                        values[i],
-                        shared[first + (i * units + other * stride)],
-                        fold,
-                    );
+                    values[i] =
+                        combine(values[i], shared[first + (i * units + other * stride)], fold);
                 }
             }
         }

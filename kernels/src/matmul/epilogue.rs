@@ -89,8 +89,7 @@ impl Epilogue {
                 let mut words = Array::<u32>::new(2usize);
                 words[0] = values[0].to_bits();
                 words[1] = values[1].to_bits();
-                self.output
-                    .write(word, &words, comptime![words_for(2, format)]);
+                self.output.write(word, &words, comptime![words_for(2, format)]);
             }
         }
     }

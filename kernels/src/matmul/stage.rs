@@ -3,7 +3,7 @@
 use super::tensor_plan::{Feed, TensorPlan};
 use super::work::{Operand, Side, Work};
 use crate::Words;
-use crate::isa::{convert::halve_as_fnuz, copy::start_copy};
+use crate::isa::{convert::halve_as_fnuz, copy::start_copy, mma::BAND};
 use crate::packing::{RUN, access_width, copy, part, word_of, words_for};
 use cubecl::prelude::*;
 
@@ -59,12 +59,20 @@ impl Stages {
     fn place(&self, stage: usize, row: usize, word: usize) -> usize {
         let (side, plan) = comptime![(self.side, self.plan)];
         let chunks = plan.row_chunks(side);
-        let swizzled = if chunks.is_power_of_two() {
-            word ^ (row % 8 * chunks.min(8) / 8 * 4)
-        } else {
-            word
-        };
+        let swizzled =
+            if chunks.is_power_of_two() { word ^ (row % 8 * chunks.min(8) / 8 * 4) } else { word };
         (stage * plan.stage_chunks(side) + row * chunks) * 4 + swizzled
+    }
+
+    /// The tile's row that a row of a stage holds. A lane's rows of weights are adjacent in the
+    /// tile, and a strip apart here, so that both operands are read in the same pattern.
+    pub fn tile_row(&self, row: usize) -> usize {
+        let mma = comptime![self.plan.mma];
+        if comptime![self.side == Side::Weights && mma.band_rows() > 1] {
+            row / BAND * BAND + row % mma.strip() * mma.band_rows() + row % BAND / mma.strip()
+        } else {
+            row
+        }
     }
 
     /// The row and first word of this unit's chunk number `i`. Surplus ones repeat the last.
@@ -72,11 +80,8 @@ impl Stages {
         let (side, plan) = comptime![(self.side, self.plan)];
         let (total, per_row) = (plan.stage_chunks(side), plan.row_chunks(side));
         let chunk = UNIT_POS as usize + i * plan.units();
-        let chunk = if (i + 1) * plan.units() > total {
-            usize::min(chunk, total - 1)
-        } else {
-            chunk
-        };
+        let chunk =
+            if (i + 1) * plan.units() > total { usize::min(chunk, total - 1) } else { chunk };
         (chunk / per_row, chunk % per_row * 4)
     }
 
@@ -105,7 +110,8 @@ impl Stages {
             let (row, word) = self.chunk(i);
             let along = word_of(k, format) + word;
             let present = along < end;
-            let row_start = word_of(operand.codes.index(work.row(side, row), 0usize), format);
+            let row_start =
+                word_of(operand.codes.index(work.row(side, self.tile_row(row)), 0usize), format);
             let from = row_start + select(present, along, 0usize);
             if plan.copies_directly(side) {
                 if self.owns(i) {
@@ -154,16 +160,26 @@ impl Stages {
         }
     }
 
-    /// The codes of run number `run` of a row.
-    pub fn run(&self, stage: usize, row: usize, run: usize) -> Array<u32> {
-        let format = comptime![self.plan.operand(self.side).format];
+    /// The codes of run number `run` of the row that is `below` rows, a multiple of eight, under
+    /// `row`. Being comptime, that distance becomes part of the instruction.
+    pub fn run(
+        &self,
+        stage: usize,
+        row: usize,
+        #[comptime] below: usize,
+        run: usize,
+    ) -> Array<u32> {
+        let (side, plan) = comptime![(self.side, self.plan)];
+        let format = plan.operand(side).format;
         let (count, width) = comptime![(words_for(RUN, format), access_width(RUN, format))];
         let mut words = Array::<u32>::new(count);
         #[unroll]
         for i in 0..count / width {
-            let piece = self
-                .shared
-                .read(self.place(stage, row, run * count + i * width), width);
+            let piece = self.shared.read_past(
+                self.place(stage, row, run * count + i * width),
+                below * plan.row_chunks(side) * 4,
+                width,
+            );
             copy::<u32>(&piece, 0usize, &mut words, i * width, width);
         }
         words

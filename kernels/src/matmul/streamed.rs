@@ -43,11 +43,7 @@ pub fn streamed_product(
 ) {
     let (rows, cols, len) = (plan.rows, plan.cols, plan.len);
     let work = problem.work(rows, plan.tile_n());
-    let lane = if plan.team == 1 {
-        0usize.runtime()
-    } else {
-        UNIT_POS as usize % plan.team
-    };
+    let lane = if plan.team == 1 { 0usize.runtime() } else { UNIT_POS as usize % plan.team };
     let first_col = UNIT_POS as usize / plan.team * cols;
 
     let mut sums = Array::<f32>::new(rows * cols);
@@ -78,29 +74,14 @@ pub fn streamed_product(
     for i in 0..rows * cols {
         totals[i] = sums[i].to_bits();
     }
-    reduce_each(
-        &mut totals,
-        rows * cols,
-        Fold::Sum,
-        plan.team,
-        plan.units,
-        plan.target,
-    );
+    reduce_each(&mut totals, rows * cols, Fold::Sum, plan.team, plan.units, plan.target);
     if lane == 0 {
         // A CPU's tile is large, and its compiler slow on unrolled stores.
         #[unroll(!plan.target.on_cpu())]
         for pair in 0..rows * cols / 2 {
-            let (first, second) = (
-                f32::from_bits(totals[pair * 2]),
-                f32::from_bits(totals[pair * 2 + 1]),
-            );
-            epilogue.store(
-                &work,
-                pair * 2 / cols,
-                first_col + pair * 2 % cols,
-                first,
-                second,
-            );
+            let (first, second) =
+                (f32::from_bits(totals[pair * 2]), f32::from_bits(totals[pair * 2 + 1]));
+            epilogue.store(&work, pair * 2 / cols, first_col + pair * 2 % cols, first, second);
         }
     }
 }

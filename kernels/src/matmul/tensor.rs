@@ -2,15 +2,15 @@
 
 use super::epilogue::Epilogue;
 use super::stage::Stages;
-use super::tensor_plan::{Feed, InnerScales, TensorPlan};
+use super::tensor_plan::{Feed, TensorPlan};
 use super::work::{Operand, Problem, Side, Work};
 use crate::isa::convert::widen_to_f16;
 use crate::isa::copy::{commit_copies, wait_for_copies};
-use crate::isa::mma::{lane_group, lane_row, multiply};
+use crate::isa::mma::{lane_group, lane_row, multiply, output_place, settle_weights};
+use crate::isa::widen::{take_bf16, widen_to_bf16};
 use crate::packing::{RUN, copy, part, words_for};
 use cubecl::prelude::*;
 use lowbit_formats::Format;
-use lowbit_formats::codec::{INFINITY, MAGNITUDE};
 
 /// Computes one tile for each cube.
 #[cube(launch_unchecked, create_dummy_kernel)]
@@ -25,26 +25,22 @@ pub fn tensor_product(
     let (outputs, ahead) = (shape.outputs(), plan.stages - 1);
     let work = problem.work(plan.tile().0, plan.tile().1);
     let wave = UNIT_POS as usize / mma.wave();
-    let (top, left) = (
-        wave / plan.waves.1 * plan.wave_tile.0,
-        wave % plan.waves.1 * plan.wave_tile.1,
-    );
+    let (top, left) =
+        (wave / plan.waves.1 * plan.wave_tile.0, wave % plan.waves.1 * plan.wave_tile.1);
 
     let mut x_stages = Stages::new(Side::Activations, plan);
     let mut w_stages = Stages::new(Side::Weights, plan);
     #[unroll]
     for stage in 0..ahead {
         let k = work.k_start + stage * plan.depth;
-        let (x_held, w_held) = (
-            x_stages.start_load(x, &work, stage, k),
-            w_stages.start_load(w, &work, stage, k),
-        );
+        let (x_held, w_held) =
+            (x_stages.start_load(x, &work, stage, k), w_stages.start_load(w, &work, stage, k));
         commit_copies(target);
         x_stages.finish_load(&x_held, stage);
         w_stages.finish_load(&w_held, stage);
     }
 
-    let mut sums = Array::<f32>::new(plan.bands() * outputs);
+    let mut sums = Array::<f32>::new(plan.strips() * outputs);
     let mut stage = 0usize;
     let mut spare = ahead.runtime();
     for k in range_stepped(work.k_start, work.k_end, plan.depth) {
@@ -58,26 +54,40 @@ pub fn tensor_product(
         );
         commit_copies(target);
 
-        let weights = fragments(&w_stages, w, &work, stage, left, k, shape.w_strips);
         #[unroll]
-        for band in 0..plan.bands() {
-            let band_top = top + band * 16;
-            let activations = fragments(&x_stages, x, &work, stage, band_top, k, mma.x_strips());
-            let mut partial = if plan.promotes() {
-                Array::<f32>::new(outputs)
-            } else {
-                part::<f32>(&sums, band * outputs, outputs)
-            };
-            multiply(&activations, &weights, &mut partial, shape, target);
+        for step in 0..plan.depth / plan.step {
+            let at = Place { stage, k, first_run: step * plan.step / RUN };
+            let mut weights = fragments(&w_stages, w, &work, &at, left, 0usize, plan.wave_tile.1);
+            if comptime![plan.operand(Side::Weights).feed == Feed::Direct] {
+                settle_weights(&mut weights, k as u32 % 2, shape);
+            }
             #[unroll]
-            for i in 0..outputs {
-                if plan.promotes() {
-                    let (down, across) = output_place(band_top, left, i, plan);
-                    let x_scale = stage_scale(&x_stages, x, &work, down, k);
-                    sums[band * outputs + i] +=
-                        partial[i] * stage_scale(&w_stages, w, &work, across, k) * x_scale;
+            for strip in 0..plan.strips() {
+                let below = strip * mma.strip();
+                let activations = fragments(&x_stages, x, &work, &at, top, below, mma.strip());
+                let mut partial = if plan.promotes() {
+                    Array::<f32>::new(outputs)
                 } else {
-                    sums[band * outputs + i] = partial[i];
+                    part::<f32>(&sums, strip * outputs, outputs)
+                };
+                multiply(&activations, &weights, &mut partial, shape, target);
+                #[unroll]
+                for i in 0..outputs {
+                    if plan.promotes() {
+                        let (down, across) = output_place(i, mma);
+                        let x_scale = step_scale(
+                            &x_stages,
+                            x,
+                            &work,
+                            top + below + down,
+                            k + step * plan.step,
+                        );
+                        let w_scale =
+                            step_scale(&w_stages, w, &work, left + across, k + step * plan.step);
+                        sums[strip * outputs + i] += partial[i] * w_scale * x_scale;
+                    } else {
+                        sums[strip * outputs + i] = partial[i];
+                    }
                 }
             }
         }
@@ -91,15 +101,15 @@ pub fn tensor_product(
     wait_for_copies(0usize, target);
 
     #[unroll]
-    for band in 0..plan.bands() {
+    for strip in 0..plan.strips() {
         #[unroll]
         for pair in 0..outputs / 2 {
-            let (down, across) = output_place(top + band * 16, left, 2 * pair, plan);
-            let first = band * outputs + 2 * pair;
+            let (down, across) = output_place(2 * pair, mma);
+            let first = strip * outputs + 2 * pair;
             epilogue.store(
                 &work,
-                down,
-                across,
+                top + down + strip * mma.strip(),
+                left + across,
                 sums[first] * plan.correction(),
                 sums[first + 1] * plan.correction(),
             );
@@ -107,28 +117,17 @@ pub fn tensor_product(
     }
 }
 
-/// Where in the cube's tile this unit's output number `i` of a band lies.
-#[cube]
-fn output_place(
-    top: usize,
-    left: usize,
-    #[comptime] i: usize,
-    #[comptime] plan: TensorPlan,
-) -> (usize, usize) {
-    let mma = plan.mma;
-    let (x_strip, w_strip) = (
-        i / mma.sums() % mma.x_strips(),
-        i / mma.sums() / mma.x_strips(),
-    );
-    (
-        top + lane_row(mma) + x_strip * mma.strip(),
-        left + lane_group(mma) * mma.sums() + (w_strip * mma.strip() + i % mma.sums()),
-    )
+/// A step of the main loop: its stage, that stage's first column, and its first run there.
+#[derive(CubeType)]
+struct Place {
+    stage: usize,
+    k: usize,
+    first_run: usize,
 }
 
-/// The scale of a tile row's sums over the stage at column `k`.
+/// The scale of a tile row's sums over the step at column `k`.
 #[cube]
-fn stage_scale(stages: &Stages, operand: &Operand, work: &Work, offset: usize, k: usize) -> f32 {
+fn step_scale(stages: &Stages, operand: &Operand, work: &Work, offset: usize, k: usize) -> f32 {
     let side = comptime![stages.side];
     if comptime![stages.plan.operand(side).scales_sums()] {
         operand.scale(work.row(side, offset), k)
@@ -137,49 +136,61 @@ fn stage_scale(stages: &Stages, operand: &Operand, work: &Work, offset: usize, k
     }
 }
 
-/// This lane's words of `strips` strips from tile row `first` on, as `[strip][term][word]`.
+/// This lane's words of the `rows` rows from `first + below` on, as `[row][term][word]`.
 #[cube]
 fn fragments(
     stages: &Stages,
     operand: &Operand,
     work: &Work,
-    stage: usize,
+    at: &Place,
     first: usize,
-    k: usize,
-    #[comptime] strips: usize,
+    #[comptime] below: usize,
+    #[comptime] rows: usize,
 ) -> Array<u32> {
     let (side, plan) = comptime![(stages.side, stages.plan)];
-    let (fed, mma, runs) = (plan.operand(side), plan.mma, plan.lane_runs());
+    let (fed, mma, runs, target) = (plan.operand(side), plan.mma, plan.lane_runs(), plan.target);
     let count = comptime![words_for(RUN, mma.w)];
-    let mut words = Array::<u32>::new(strips * fed.terms() * runs * count);
+    let mut words = Array::<u32>::new(rows / mma.strip() * fed.terms() * runs * count);
     #[unroll]
-    for strip in 0..strips {
-        let offset = first + lane_row(mma) + strip * mma.strip();
+    for held in 0..rows / mma.strip() {
+        let row = first + lane_row(mma);
+        let below = below + held * mma.strip();
         #[unroll]
         for i in 0..runs {
-            let run = lane_group(mma) * runs + i;
-            let codes = stages.run(stage, offset, run);
-            let start = (strip * fed.terms() * runs + i) * count;
+            let run = at.first_run + lane_group(mma) * runs + i;
+            let codes = stages.run(at.stage, row, below, run);
+            let start = (held * fed.terms() * runs + i) * count;
             if comptime![matches!(fed.feed, Feed::Direct | Feed::Halved)] {
                 copy::<u32>(&codes, 0usize, &mut words, start, count);
             } else if comptime![mma.w == Format::F16] {
                 copy::<u32>(
-                    &widen_to_f16(&codes, RUN, fed.format, plan.target),
+                    &widen_to_f16(&codes, RUN, fed.format, target),
                     0usize,
                     &mut words,
                     start,
                     count,
                 );
+            } else if comptime![fed.feed == Feed::Widened] {
+                // Runs of one block ask for its scale in the same words, so it is loaded once.
+                let sharing = fed.folded_runs().unwrap_or(1);
+                let block_start = at.first_run + lane_group(mma) * runs + i / sharing * sharing;
+                let scale = operand
+                    .scale(work.row(side, stages.tile_row(row + below)), at.k + block_start * RUN);
+                let pairs = widen_to_bf16(
+                    &codes,
+                    scale,
+                    fed.folded_runs().is_some(),
+                    RUN,
+                    fed.format,
+                    target,
+                );
+                copy::<u32>(&pairs, 0usize, &mut words, start, count);
             } else {
-                let mut values = if comptime![fed.scales == InnerScales::Short] {
-                    operand.values(&codes, work.row(side, offset), k + run * RUN, RUN)
-                } else {
-                    operand.codes.decode(&codes, RUN)
-                };
+                let mut values = operand.codes.decode(&codes, RUN);
                 #[unroll]
                 for term in 0..fed.terms() {
                     copy::<u32>(
-                        &take_bf16(&mut values),
+                        &take_bf16(&mut values, RUN, target),
                         0usize,
                         &mut words,
                         start + term * runs * count,
@@ -188,28 +199,6 @@ fn fragments(
                 }
             }
         }
-    }
-    words
-}
-
-/// Packs the top halves of a run of values, and leaves in each what its top half missed.
-#[cube]
-fn take_bf16(values: &mut Array<f32>) -> Array<u32> {
-    let mut words = Array::<u32>::new(RUN / 2);
-    #[unroll]
-    for i in 0..RUN {
-        let bits = values[i].to_bits();
-        let top = bits & 0xFFFF_0000;
-        words[i / 2] |= if comptime![i % 2 == 0] {
-            bits >> 16
-        } else {
-            top
-        };
-        values[i] = select(
-            (bits & MAGNITUDE) == INFINITY,
-            0.0f32,
-            values[i] - f32::from_bits(top),
-        );
     }
     words
 }

@@ -69,13 +69,7 @@ impl Panel {
 
     fn fetch(&self, operand: &Operand, k: usize, into: &mut Array<u32>) {
         let words = operand.codes.load_packed_if(self.loads, self.row, k, RUN);
-        copy::<u32>(
-            &words,
-            0usize,
-            into,
-            0usize,
-            comptime![words_for(RUN, operand.codes.format)],
-        );
+        copy::<u32>(&words, 0usize, into, 0usize, comptime![words_for(RUN, operand.codes.format)]);
     }
 
     fn publish(&mut self, operand: &Operand, k: usize, words: &Array<u32>) {
@@ -88,18 +82,13 @@ impl Panel {
                 for i in 0..4usize {
                     bits[i] = values[quad * 4 + i].to_bits();
                 }
-                self.shared.write(
-                    (quad * comptime![self.slots] + self.slot) * 4,
-                    &bits,
-                    4usize,
-                );
+                self.shared.write((quad * comptime![self.slots] + self.slot) * 4, &bits, 4usize);
             }
         }
     }
 
     fn quad(&self, quad: usize, slot: usize) -> Array<u32> {
-        self.shared
-            .read((quad * comptime![self.slots] + slot) * 4, 4usize)
+        self.shared.read((quad * comptime![self.slots] + slot) * 4, 4usize)
     }
 }
 

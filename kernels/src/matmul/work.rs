@@ -18,7 +18,7 @@ pub struct Problem {
     x_batches: Sequence<Axis>,
     /// From a batch number to its first row of weights.
     w_batches: Sequence<Axis>,
-    /// The length of a slice of K: a multiple of 128.
+    /// The length of a slice of K: a multiple of 256.
     slice_len: usize,
     cubes: usize,
 }
@@ -43,10 +43,7 @@ pub(super) struct Work {
 impl Problem {
     /// This cube's work. Surplus cubes repeat the last one's, and write the same values.
     pub(super) fn work(&self, #[comptime] tile_m: usize, #[comptime] tile_n: usize) -> Work {
-        let (down, across) = (
-            (self.m + (tile_m - 1)) / tile_m,
-            (self.n + (tile_n - 1)) / tile_n,
-        );
+        let (down, across) = ((self.m + (tile_m - 1)) / tile_m, (self.n + (tile_n - 1)) / tile_n);
         let cube = usize::min(CUBE_POS, self.cubes - 1);
         let (tile, layer) = (cube % (down * across), cube / (down * across));
         let band_start = tile / (across * BAND) * BAND;
@@ -85,20 +82,12 @@ impl Problem {
     pub(super) fn pair(&self, pair: usize) -> (usize, usize, usize, bool) {
         let across = (self.n + 1) / 2;
         let row = pair / across;
-        (
-            row / self.m,
-            row % self.m,
-            pair % across * 2,
-            row < self.batches * self.m,
-        )
+        (row / self.m, row % self.m, pair % across * 2, row < self.batches * self.m)
     }
 
     /// The slices of K, and the output rows of each.
     pub(super) fn slices(&self) -> (usize, usize) {
-        (
-            (self.k + self.slice_len - 1) / self.slice_len,
-            self.batches * self.m,
-        )
+        ((self.k + self.slice_len - 1) / self.slice_len, self.batches * self.m)
     }
 }
 

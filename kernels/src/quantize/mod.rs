@@ -5,9 +5,11 @@
 
 mod output;
 mod patch;
+mod typed;
 
 pub use output::*;
 pub use patch::*;
+pub use typed::{BlockOutput, BlockOutputArg};
 
 use crate::isa::team::{Fold, reduce};
 use crate::isa::{Target, arithmetic::Division};
@@ -31,10 +33,10 @@ pub struct Partials {
 impl Partials {
     fn store(&mut self, patch: &Patch, values: &Array<f32>) {
         let shape = comptime![patch.shape];
-        let mine = largest(values, shape.values(), comptime![self.finite_only]);
+        let mine = largest(values, shape, comptime![self.finite_only]);
         let team = shape.partial_team();
-        let amax = reduce(mine, Fold::Max, team, shape.units(), shape.target);
-        let unit = CUBE_POS * shape.units() + UNIT_POS as usize;
+        let amax = reduce(mine, Fold::Max, team, shape.units, shape.target);
+        let unit = CUBE_POS * shape.units + UNIT_POS as usize;
         if unit % team == 0 && CUBE_POS < self.cubes {
             self.words.set(unit / team, amax);
         }
@@ -58,8 +60,32 @@ impl Partials {
 pub fn quantize(input: &Input, output: &mut Quantizer, amax: &mut ComptimeOption<Partials>) {
     let patch = output.patch();
     let values = patch.load(input);
-    output.store(&patch, &values);
+    output.store_padded(&patch, &values);
     Partials::store_if_wanted(amax, &patch, &values);
+}
+
+/// Quantizes a tensor and its transpose. Each cube takes one tile along its rows, and then down its
+/// columns, which it reads again from cache.
+#[cube(launch_unchecked, create_dummy_kernel)]
+pub fn quantize_both(
+    input: &Input,
+    transposed: &Input,
+    rows: &mut Quantizer,
+    columns: &mut Quantizer,
+) {
+    quantize_tile(input, rows);
+    quantize_tile(transposed, columns);
+}
+
+#[cube]
+fn quantize_tile(input: &Input, output: &mut Quantizer) {
+    let strips = comptime![output.patches.shape.strips()];
+    for strip in 0..strips {
+        let patch = output.patches.share(CUBE_POS * strips + strip);
+        output.store_padded(&patch, &patch.load(input));
+        // The next strip's scales pass through the same shared memory.
+        sync_cube();
+    }
 }
 
 /// Quantizes with scales that already exist. No patch may span two blocks.
@@ -72,7 +98,7 @@ pub fn encode_with_scales(
     amax: &mut ComptimeOption<Partials>,
     #[comptime] division: Division,
 ) {
-    let patch = patches.mine();
+    let patch = patches.share(CUBE_POS);
     let values = patch.load(input);
     codes.store(&patch, &values, scales.bits(patch.row, patch.col), division);
     Partials::store_if_wanted(amax, &patch, &values);
@@ -81,7 +107,7 @@ pub fn encode_with_scales(
 /// Takes the amax of each cube's patches.
 #[cube(launch_unchecked, create_dummy_kernel)]
 pub fn partial_amax(input: &Input, patches: &Patches, partials: &mut Partials) {
-    let patch = patches.mine();
+    let patch = patches.share(CUBE_POS);
     partials.store(&patch, &patch.load(input));
 }
 

@@ -65,8 +65,7 @@ impl Codes {
                 words[i] = select(usable, words[i], 0u32);
             }
             if present && col < self.pitch {
-                self.words
-                    .write(word_of(row * self.pitch + col, format), &words, count);
+                self.words.write(word_of(row * self.pitch + col, format), &words, count);
             }
         }
     }
@@ -75,7 +74,7 @@ impl Codes {
 /// A quantized tensor that a kernel writes in one pass, each team one block.
 #[derive(CubeType, CubeLaunch)]
 pub struct Quantizer {
-    patches: Patches,
+    pub(super) patches: Patches,
     codes: Codes,
     scales: Words,
     global: ComptimeOption<Input>,
@@ -87,21 +86,35 @@ pub struct Quantizer {
 impl Quantizer {
     /// This unit's share of its team's block.
     pub fn patch(&self) -> Patch {
-        self.patches.mine()
+        self.patches.share(CUBE_POS)
     }
 
     /// Takes the block's scale and writes it and the codes. `values` are laid out as
-    /// [`Patch::load`] gives them, and must be zero outside the tensor. Every unit of the cube must
+    /// [`Patch::load`] gives them; those outside the tensor are ignored. Every unit of the cube must
     /// call it.
     pub fn store(&mut self, patch: &Patch, values: &Array<f32>) {
+        let shape = comptime![patch.shape];
+        let mut inside = Array::<f32>::new(shape.values());
+        #[unroll]
+        for run in 0..shape.repeat() {
+            let (present, _, col) = patch.run(run);
+            let len = select(present && col < self.codes.cols, self.codes.cols - col, 0usize);
+            #[unroll]
+            for i in 0..RUN {
+                inside[run * RUN + i] =
+                    f32::from_bits(select(len > i, values[run * RUN + i].to_bits(), 0u32));
+            }
+        }
+        self.store_padded(patch, &inside);
+    }
+
+    /// [`Quantizer::store`], for values that are zero outside the tensor.
+    pub(super) fn store_padded(&mut self, patch: &Patch, values: &Array<f32>) {
         let (scheme, floats) = comptime![(self.scheme, patch.shape.target.floats())];
         let global = global_bits(&self.global);
         let code = scale_code(patch.amax(values), global, scheme, floats);
-        let division = comptime![if scheme.rule().is_some() {
-            Division::ByPower
-        } else {
-            Division::Bounded
-        }];
+        let division =
+            comptime![if scheme.rule().is_some() { Division::ByPower } else { Division::Bounded }];
         self.codes.store(
             patch,
             values,
@@ -121,18 +134,17 @@ impl Quantizer {
     fn store_scale_byte(&mut self, patch: &Patch, code: u32) {
         let shape = comptime![patch.shape];
         let mut codes = Shared::<[u32]>::new_slice(shape.per_cube());
-        let unit = UNIT_POS as usize;
-        if unit % shape.team == 0 {
-            codes[unit / shape.team] = code;
+        if UNIT_POS as usize % shape.team == 0 {
+            codes[patch.slot] = code;
         }
         sync_cube();
-        let first = CUBE_POS * shape.per_cube() + unit * 4;
-        if unit < shape.per_cube() / 4 && first < self.patches.count {
-            let word = codes[unit * 4]
-                | (codes[unit * 4 + 1] << 8)
-                | (codes[unit * 4 + 2] << 16)
-                | (codes[unit * 4 + 3] << 24);
-            self.scales.set(first / 4, word);
+        if patch.leads() && patch.slot % 4 == 0 {
+            let first = patch.slot;
+            let word = codes[first]
+                | (codes[first + 1] << 8)
+                | (codes[first + 2] << 16)
+                | (codes[first + 3] << 24);
+            self.scales.set(patch.number / 4, word);
         }
     }
 }

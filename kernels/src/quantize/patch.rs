@@ -3,10 +3,10 @@
 
 use crate::Input;
 use crate::isa::Target;
+use crate::isa::arithmetic::larger_magnitude;
 use crate::isa::team::{Fold, reduce};
 use crate::packing::{RUN, copy};
 use cubecl::prelude::*;
-use lowbit_formats::codec::MAGNITUDE;
 use lowbit_formats::scale::{finite_key, magnitude_of_key};
 
 /// The comptime shape of a patch.
@@ -18,6 +18,8 @@ pub struct PatchShape {
     pub runs: usize,
     /// The units that hold it.
     pub team: usize,
+    /// The units of a cube.
+    pub units: usize,
     /// The chip.
     pub target: Target,
 }
@@ -25,6 +27,9 @@ pub struct PatchShape {
 impl PatchShape {
     /// The most runs that a unit keeps in registers.
     const MAX_REPEAT: usize = 4;
+
+    /// The units of a cube, unless one team needs more.
+    const UNITS: usize = 128;
 
     /// The width that suits a patch whose block is far larger than any patch.
     pub const STREAMING_COLS: usize = 8192;
@@ -34,24 +39,19 @@ impl PatchShape {
         let runs = cols / RUN;
         // Two runs for each unit halve the scale arithmetic, and still leave loads coalesced.
         let repeat = if target.on_cpu() { Self::MAX_REPEAT } else { 2 };
-        Self {
-            rows,
-            runs,
-            team: (rows * runs / repeat).clamp(1, target.max_units()),
-            target,
-        }
+        let team = (rows * runs / repeat).clamp(1, target.max_units());
+        Self { rows, runs, team, units: team.max(Self::UNITS), target }
     }
 
     /// The narrowest patch that covers a row of `cols`, or else the widest there is.
     pub fn row(cols: usize, target: Target) -> Self {
-        let runs = cols
-            .div_ceil(RUN)
-            .clamp(1, Self::MAX_REPEAT * target.max_units());
+        let runs = cols.div_ceil(RUN).clamp(1, Self::MAX_REPEAT * target.max_units());
         let team = runs.div_ceil(Self::MAX_REPEAT).next_power_of_two();
         Self {
             rows: 1,
             runs: runs.next_multiple_of(team),
             team,
+            units: team.max(Self::UNITS),
             target,
         }
     }
@@ -71,42 +71,75 @@ impl PatchShape {
         self.repeat() * RUN
     }
 
-    /// The units of a cube.
-    pub fn units(self) -> usize {
-        self.team.max(128)
-    }
-
     /// The units that share a partial maximum. On a CPU, a store costs less than a barrier.
     pub fn partial_team(self) -> usize {
-        if self.target.on_cpu() {
-            1
-        } else {
-            self.units()
-        }
+        if self.target.on_cpu() { 1 } else { self.units }
     }
 
     /// The patches that a cube holds.
     pub fn per_cube(self) -> usize {
-        self.units() / self.team
+        self.units / self.team
+    }
+}
+
+/// The side of the square tiles that [`Order::Tiles`] walks.
+pub const TILE: usize = 128;
+
+/// How patches are dealt out to cubes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Order {
+    /// One after another, row by row.
+    Rows,
+    /// Each cube takes a strip of a square tile, and a tile's strips follow one another.
+    Tiles,
+    /// The same for a transposed input. Adjacent teams take adjacent rows, which are adjacent in
+    /// memory, and tiles come in the order of their twins in the untransposed tensor.
+    TransposedTiles,
+}
+
+impl PatchShape {
+    /// The same patches, in cubes that are wide enough to span a tile.
+    pub fn in_strips(self) -> Self {
+        let team = self.team.min(self.target.max_units() / self.tile_across());
+        Self { team, units: (team * self.tile_across()).max(Self::UNITS), ..self }
+    }
+
+    /// The patches across a tile.
+    pub const fn tile_across(self) -> usize {
+        TILE / self.cols()
+    }
+
+    /// The patches down a cube's strip of a tile.
+    pub fn strip_down(self) -> usize {
+        self.per_cube() / self.tile_across()
+    }
+
+    /// The strips of a tile.
+    pub fn strips(self) -> usize {
+        TILE / (self.strip_down() * self.rows)
     }
 }
 
 /// The patches that cover a tensor, numbered in row-major order.
 #[derive(CubeType, CubeLaunch)]
 pub struct Patches {
+    /// The patches in a row of them. With tiles, it covers whole tiles.
     across: usize,
     /// The rows of each matrix. Patches do not span matrices.
     height: usize,
-    pub(crate) count: usize,
+    count: usize,
     #[cube(comptime)]
     pub(crate) shape: PatchShape,
+    #[cube(comptime)]
+    order: Order,
 }
 
 /// One unit's share of its team's patch.
 #[derive(CubeType)]
 pub struct Patch {
-    /// The patch's number. Surplus teams have numbers past the last.
     pub(crate) number: usize,
+    /// Its place among its cube's patches, in the order of their numbers.
+    pub(crate) slot: usize,
     pub(crate) row: usize,
     pub(crate) col: usize,
     /// The rows that lie inside the tensor: none, for a surplus team.
@@ -118,25 +151,50 @@ pub struct Patch {
 
 #[cube]
 impl Patches {
-    /// This unit's share.
-    pub fn mine(&self) -> Patch {
-        let shape = comptime![self.shape];
-        let number = CUBE_POS * shape.per_cube() + UNIT_POS as usize / shape.team;
+    /// This unit's share, if its cube has this number.
+    pub(crate) fn share(&self, cube: usize) -> Patch {
+        let (shape, order) = comptime![(self.shape, self.order)];
+        let team = UNIT_POS as usize / shape.team;
+        let bands = (self.height + (shape.rows - 1)) / shape.rows;
+        let (number, slot, exists) = if comptime![order == Order::Rows] {
+            (cube * shape.per_cube() + team, team, true.runtime())
+        } else {
+            let (across, down) = (shape.tile_across(), shape.strip_down());
+            let (tiles_across, tiles_down) =
+                (self.across / across, (self.height + (TILE - 1)) / TILE);
+            let (matrix, tile) = (
+                cube / shape.strips() / (tiles_across * tiles_down),
+                cube / shape.strips() % (tiles_across * tiles_down),
+            );
+            let (tile_row, tile_col, row, col) = if comptime![order == Order::Tiles] {
+                (tile / tiles_across, tile % tiles_across, team / across, team % across)
+            } else {
+                (tile % tiles_down, tile / tiles_down, team % down, team / down)
+            };
+            let band = (tile_row * shape.strips() + cube % shape.strips()) * down + row;
+            (
+                (matrix * bands + band) * self.across + tile_col * across + col,
+                row * across + col,
+                band < bands,
+            )
+        };
+
+        // A surplus team has no rows, and a place that is safe to look at.
         let nearest = usize::min(number, self.count - 1);
         let band = nearest / self.across;
         let (row, rows) = if shape.rows == 1 {
             (band, 1usize.runtime())
         } else {
-            let bands = (self.height + (shape.rows - 1)) / shape.rows;
             let top = band % bands * shape.rows;
             (band / bands * self.height + top, self.height - top)
         };
         let col = (nearest - band * self.across) * shape.cols();
         Patch {
             number,
+            slot,
             row,
             col,
-            rows: select(number < self.count, rows, 0usize),
+            rows: select(exists && number < self.count, rows, 0usize),
             shape,
         }
     }
@@ -151,16 +209,8 @@ impl Patch {
         // Eight units side by side fill a GPU's cache lines, and keep a CPU's reads in order.
         let abreast = comptime![shape.team.min(8)];
         let slot = lane / abreast * (abreast * shape.repeat()) + lane % abreast + i * abreast;
-        let down = if shape.rows == 1 {
-            0usize.runtime()
-        } else {
-            slot / shape.runs
-        };
-        (
-            down < self.rows,
-            self.row + down,
-            self.col + (slot - down * shape.runs) * RUN,
-        )
+        let down = if shape.rows == 1 { 0usize.runtime() } else { slot / shape.runs };
+        (down < self.rows, self.row + down, self.col + (slot - down * shape.runs) * RUN)
     }
 
     /// Whether this unit speaks for a patch that exists.
@@ -190,36 +240,25 @@ impl Patch {
     /// The sum of `value` over the team. Every unit of the cube must call it.
     pub fn sum(&self, value: f32) -> f32 {
         let shape = comptime![self.shape];
-        f32::from_bits(reduce(
-            value.to_bits(),
-            Fold::Sum,
-            shape.team,
-            shape.units(),
-            shape.target,
-        ))
+        f32::from_bits(reduce(value.to_bits(), Fold::Sum, shape.team, shape.units, shape.target))
     }
 
     /// The bits of the largest magnitude in the patch, NaN above all. Every unit of the cube must
     /// call it.
     pub fn amax(&self, values: &Array<f32>) -> u32 {
         let shape = comptime![self.shape];
-        reduce(
-            largest(values, shape.values(), false),
-            Fold::Max,
-            shape.team,
-            shape.units(),
-            shape.target,
-        )
+        reduce(largest(values, shape, false), Fold::Max, shape.team, shape.units, shape.target)
     }
 }
 
-/// The bits of the largest magnitude of `len` values.
+/// The bits of the largest magnitude of a unit's values.
 #[cube]
 pub(crate) fn largest(
     values: &Array<f32>,
-    #[comptime] len: usize,
+    #[comptime] shape: PatchShape,
     #[comptime] finite_only: bool,
 ) -> u32 {
+    let len = shape.values();
     if finite_only {
         let mut key = finite_key(0u32);
         #[unroll]
@@ -231,7 +270,7 @@ pub(crate) fn largest(
         let mut amax = 0u32;
         #[unroll]
         for i in 0..len {
-            amax = u32::max(amax, values[i].to_bits() & MAGNITUDE);
+            amax = larger_magnitude(amax, values[i], shape.target);
         }
         amax
     }

@@ -11,9 +11,7 @@ const MODES: [Overflow; 2] = [Overflow::Saturate, Overflow::NonFinite];
 
 /// Every float type but f32.
 fn targets() -> impl Iterator<Item = DType> {
-    DType::FLOATS
-        .into_iter()
-        .filter(|&dtype| dtype != DType::F32)
+    DType::FLOATS.into_iter().filter(|&dtype| dtype != DType::F32)
 }
 
 pub(crate) fn add(suite: &mut Suite) {
@@ -21,13 +19,8 @@ pub(crate) fn add(suite: &mut Suite) {
         suite.add(format!("cast/every code of {dtype}"), move |device| {
             every_code(device, dtype, DType::F32)
         });
-        suite.add(format!("cast/midpoints of {dtype}"), move |device| {
-            midpoints(device, dtype)
-        });
-        for from in [DType::F16, DType::BF16]
-            .into_iter()
-            .filter(|&from| from != dtype)
-        {
+        suite.add(format!("cast/midpoints of {dtype}"), move |device| midpoints(device, dtype));
+        for from in [DType::F16, DType::BF16].into_iter().filter(|&from| from != dtype) {
             suite.add(format!("cast/every {from} to {dtype}"), move |device| {
                 every_code(device, from, dtype)
             });
@@ -44,63 +37,42 @@ pub(crate) fn add(suite: &mut Suite) {
         (E8M0, F16),
     ];
     for (from, to) in between {
-        suite.add(format!("cast/every {from} to {to}"), move |device| {
-            every_code(device, from, to)
-        });
+        suite.add(format!("cast/every {from} to {to}"), move |device| every_code(device, from, to));
     }
     suite.add("cast/ragged and empty lengths", lengths);
     for seed in 0..12 {
-        suite.add(format!("cast/random view {seed}"), move |device| {
-            random_view(device, seed)
-        });
+        suite.add(format!("cast/random view {seed}"), move |device| random_view(device, seed));
     }
     for dtype in [E4M3, E5M2Fnuz, E2M3, E2M1, E8M0, BF16] {
-        suite.add(format!("cast/stochastic {dtype}"), move |device| {
-            stochastic(device, dtype)
-        });
+        suite.add(format!("cast/stochastic {dtype}"), move |device| stochastic(device, dtype));
     }
 }
 
 pub(crate) fn add_full(suite: &mut Suite) {
     for (dtype, overflow) in targets().flat_map(|dtype| MODES.map(|overflow| (dtype, overflow))) {
         if overflow == Overflow::Saturate || dtype.bits() >= 8 {
-            suite.add(
-                format!("full/every f32 to {dtype}, {overflow:?}"),
-                move |device| every_f32(device, dtype, overflow),
-            );
+            suite.add(format!("full/every f32 to {dtype}, {overflow:?}"), move |device| {
+                every_f32(device, dtype, overflow)
+            });
         }
     }
 }
 
 fn every_code(device: &Device, from: DType, to: DType) -> Outcome {
     let codes: Vec<u32> = (0..1 << from.bits()).collect();
-    let values: Vec<_> = codes
-        .iter()
-        .map(|&code| Float::of(from).value(code) as f32)
-        .collect();
+    let values: Vec<_> = codes.iter().map(|&code| Float::of(from).value(code) as f32).collect();
     let cast = from_codes(device, &codes, from, &[codes.len()])?.cast(to)?;
     // A cast that loses nothing keeps infinity too.
     let lossless =
         to.bits() > from.bits() && to.bits() > 8 && (from, to) != (DType::E8M0, DType::F16);
-    expect_nearest(
-        &cast,
-        &values,
-        if lossless {
-            Overflow::NonFinite
-        } else {
-            Overflow::Saturate
-        },
-    )
+    expect_nearest(&cast, &values, if lossless { Overflow::NonFinite } else { Overflow::Saturate })
 }
 
 /// Each value of a format, each midpoint, the f32 on both sides of them, and the specials.
 pub(crate) fn boundaries(dtype: DType) -> Vec<f32> {
     let float = Float::of(dtype);
     let points = (0..=float.max_code).flat_map(|code| {
-        [
-            float.magnitude(code),
-            (float.magnitude(code) + float.magnitude(code + 1)) / 2.0,
-        ]
+        [float.magnitude(code), (float.magnitude(code) + float.magnitude(code + 1)) / 2.0]
     });
     let near = points
         .map(|point| point as f32)
@@ -117,9 +89,7 @@ pub(crate) fn boundaries(dtype: DType) -> Vec<f32> {
         0x7FFF_FFFF,
     ]
     .map(f32::from_bits);
-    near.chain(specials)
-        .flat_map(|value| [value, -value])
-        .collect()
+    near.chain(specials).flat_map(|value| [value, -value]).collect()
 }
 
 fn midpoints(device: &Device, dtype: DType) -> Outcome {
@@ -128,11 +98,7 @@ fn midpoints(device: &Device, dtype: DType) -> Outcome {
     MODES.into_iter().try_for_each(|overflow| {
         within(
             format!("{overflow:?}"),
-            expect_nearest(
-                &Cast::new(&tensor, dtype).overflow(overflow).run()?,
-                &values,
-                overflow,
-            ),
+            expect_nearest(&Cast::new(&tensor, dtype).overflow(overflow).run()?, &values, overflow),
         )
     })
 }
@@ -164,22 +130,12 @@ fn lengths(device: &Device) -> Outcome {
 fn random_view(device: &Device, seed: u64) -> Outcome {
     let mut random = Random::new(seed);
     let (shape, view) = (random_shape(&mut random), View::ALL[seed as usize % 4]);
-    let signed: Vec<_> = DType::FLOATS
-        .into_iter()
-        .filter(|&dtype| dtype != DType::E8M0)
-        .collect();
+    let signed: Vec<_> = DType::FLOATS.into_iter().filter(|&dtype| dtype != DType::E8M0).collect();
     let (from, to) = (random.pick(&signed), random.pick(&DType::FLOATS));
-    let (tensor, values) = view.upload(
-        device,
-        &random.normals(shape.iter().product()),
-        from,
-        &shape,
-    )?;
+    let (tensor, values) =
+        view.upload(device, &random.normals(shape.iter().product()), from, &shape)?;
     let context = format!("{view:?} {shape:?} of {from} to {to}");
-    within(
-        &context,
-        expect_nearest(&tensor.cast(to)?, &values, Overflow::Saturate),
-    )?;
+    within(&context, expect_nearest(&tensor.cast(to)?, &values, Overflow::Saturate))?;
     within(&context, expect_values(&tensor.contiguous()?, &values))
 }
 
@@ -191,10 +147,7 @@ pub(crate) fn expect_unbiased(dtype: DType, codes: &[u32], values: &[f32]) -> Ou
         let magnitude = f64::from(value.abs()).clamp(float.magnitude(0), float.max());
         let (below, actual) = (float.floor(magnitude), float.value(code).abs());
         let (low, high) = (float.magnitude(below), float.magnitude(below + 1));
-        ensure!(
-            actual == low || actual == high && magnitude > low,
-            "{value:e} became {actual:e}"
-        );
+        ensure!(actual == low || actual == high && magnitude > low, "{value:e} became {actual:e}");
         ensure!(
             actual == 0.0 || dtype == DType::E8M0 || (float.value(code) < 0.0) == (value < 0.0),
             "{value:e} changed sign"
@@ -228,18 +181,9 @@ fn stochastic(device: &Device, dtype: DType) -> Outcome {
     let seed = 0x1234_5678_9ABC_DEF0;
     let rounded = run(device, View::Dense, seed)?;
     expect_unbiased(dtype, &rounded, &values)?;
-    ensure!(
-        rounded == run(&Device::host(), View::Dense, seed)?,
-        "the host rounds differently"
-    );
-    ensure!(
-        rounded == run(device, View::Transposed, seed)?,
-        "a strided view rounds differently"
-    );
-    ensure!(
-        rounded != run(device, View::Dense, seed ^ 1 << 40)?,
-        "the seed's top half is ignored"
-    );
+    ensure!(rounded == run(&Device::host(), View::Dense, seed)?, "the host rounds differently");
+    ensure!(rounded == run(device, View::Transposed, seed)?, "a strided view rounds differently");
+    ensure!(rounded != run(device, View::Dense, seed ^ 1 << 40)?, "the seed's top half is ignored");
     Ok(())
 }
 
@@ -248,9 +192,7 @@ fn every_f32(device: &Device, dtype: DType, overflow: Overflow) -> Outcome {
     let float = Float::of(dtype);
     let bits = float.bits as usize;
     for first in (0..=u32::MAX).step_by(SPAN) {
-        let values: Vec<_> = (first..=first + (SPAN as u32 - 1))
-            .map(f32::from_bits)
-            .collect();
+        let values: Vec<_> = (first..=first + (SPAN as u32 - 1)).map(f32::from_bits).collect();
         let bytes = Cast::new(&device.tensor(&values, [SPAN])?, dtype)
             .overflow(overflow)
             .run()?

@@ -8,16 +8,11 @@ use lowbit::DType::{self, *};
 use lowbit::{Block, Cast, Device, Global, Quantize, Quantized, Scale, ScaleRule, Scheme};
 
 fn decodes(device: &Device, dtype: DType, codes: &[u32], values: &[f32]) -> Outcome {
-    expect_values(
-        &from_codes(device, codes, dtype, &[codes.len()])?.cast(F32)?,
-        values,
-    )
+    expect_values(&from_codes(device, codes, dtype, &[codes.len()])?.cast(F32)?, values)
 }
 
 fn encodes(device: &Device, value: f32, dtype: DType, code: u32) -> Outcome {
-    expect_codes(&device.tensor(&[value], [1])?.cast(dtype)?, &[code], |_| {
-        format!("{value:e}")
-    })
+    expect_codes(&device.tensor(&[value], [1])?.cast(dtype)?, &[code], |_| format!("{value:e}"))
 }
 
 fn holds(tensor: &lowbit::Tensor, codes: &[u32]) -> Outcome {
@@ -35,14 +30,11 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.add("fault/strided views", strided_views);
     suite.add("fault/short accumulator", |device| {
         let row = |rest: f32| [vec![128.0], vec![rest; 4095]].concat();
-        // Enough rows to take a matrix instruction, where there is one.
+
         let (x, _) = from_values(device, &row(0.5).repeat(4), E4M3, &[4, 4096])?;
         let (w, _) = from_values(device, &row(1.0), E4M3, &[1, 4096])?;
         let sums = values(&x.matmul(&w)?)?;
-        ensure!(
-            sums.iter().all(|sum| (sum - 18431.5).abs() <= 64.0),
-            "the sums are {sums:?}"
-        );
+        ensure!(sums.iter().all(|sum| (sum - 18431.5).abs() <= 64.0), "the sums are {sums:?}");
         Ok(())
     });
     suite.add("fault/stochastic bias", |device| {
@@ -93,37 +85,18 @@ fn add_casts(suite: &mut Suite) {
         })
     });
     suite.add("fault/specials decoded as normals", |device| {
-        decodes(
-            device,
-            E4M3,
-            &[0x00, 0x01, 0x7F],
-            &[0.0, 2f32.powi(-9), f32::NAN],
-        )
+        decodes(device, E4M3, &[0x00, 0x01, 0x7F], &[0.0, 2f32.powi(-9), f32::NAN])
     });
     suite.add("fault/double rounding", |device| {
         encodes(device, f32::from_bits(0x3F88_0001), E4M3, 0x39)?;
-        encodes(
-            device,
-            lowbit::formats::narrow_to_odd(1.0625 + 2f64.powi(-40)),
-            E4M3,
-            0x39,
-        )
+        encodes(device, lowbit::formats::narrow_to_odd(1.0625 + 2f64.powi(-40)), E4M3, 0x39)
     });
-    suite.add("fault/overflow", |device| {
-        encodes(device, 500.0, E4M3, 0x7E)
-    });
+    suite.add("fault/overflow", |device| encodes(device, 500.0, E4M3, 0x7E));
     suite.add("fault/oversized shift", |device| {
-        [E4M3, E5M2, E2M1]
-            .into_iter()
-            .try_for_each(|dtype| encodes(device, 2.1e-22, dtype, 0))
+        [E4M3, E5M2, E2M1].into_iter().try_for_each(|dtype| encodes(device, 2.1e-22, dtype, 0))
     });
     suite.add("fault/E8M0 decoded by shifting", |device| {
-        decodes(
-            device,
-            E8M0,
-            &[0x00, 0xFF],
-            &[f32::MIN_POSITIVE / 2.0, f32::NAN],
-        )
+        decodes(device, E8M0, &[0x00, 0xFF], &[f32::MIN_POSITIVE / 2.0, f32::NAN])
     });
     suite.add("fault/nibble order", |device| {
         let bytes = device.tensor(&[1.0f32, 6.0], [2])?.cast(E2M1)?.to_bytes()?;
@@ -150,10 +123,7 @@ fn add_scales(suite: &mut Suite) {
     suite.add("fault/ceiling by log2", |device| {
         // The scale is 2048 over E4M3's top power of two, 256.
         let scheme = Scheme::FP8_GROUP.with_rule(ScaleRule::Ceil)?;
-        expect_values(
-            quantize(device, &[f32::from_bits(0x4480_0001)], scheme)?.scales(),
-            &[8.0],
-        )?;
+        expect_values(quantize(device, &[f32::from_bits(0x4480_0001)], scheme)?.scales(), &[8.0])?;
         let scheme = Scheme::FP8_GROUP.with_rule(ScaleRule::RatioCeil)?;
         expect_values(
             quantize(device, &[f32::from_bits(0x4480_0001) * 448.0], scheme)?.scales(),
@@ -167,49 +137,33 @@ fn add_scales(suite: &mut Suite) {
         )
     });
     suite.add("fault/amax drops NaN", |device| {
-        let values: Vec<_> = (0..32 * 32)
-            .map(|i| if i % 32 == i / 32 { f32::NAN } else { 1.0 })
-            .collect();
+        let values: Vec<_> =
+            (0..32 * 32).map(|i| if i % 32 == i / 32 { f32::NAN } else { 1.0 }).collect();
         let quantized = quantize(device, &values, Scheme::MXFP8)?;
         holds(quantized.scales(), &[0xFF; 32]).and(holds(quantized.codes(), &[0; 32 * 32]))
     });
     suite.add("fault/scale rounded afterwards", |device| {
-        let (value, scale) = (
-            device.tensor(&[3.0f32], [1])?,
-            device.tensor(&[2f32.powi(-7)], [1])?,
-        );
+        let (value, scale) =
+            (device.tensor(&[3.0f32], [1])?, device.tensor(&[2f32.powi(-7)], [1])?);
         holds(
-            Quantize::new(&value, Scheme::FP8_TENSOR)
-                .scales(&scale, None)
-                .run()?
-                .codes(),
+            Quantize::new(&value, Scheme::FP8_TENSOR).scales(&scale, None).run()?.codes(),
             &[0x7C],
         )
     });
     suite.add("fault/reciprocal for division", |device| {
         let value = device.tensor(&[f32::from_bits(0x3CC3_FFFF)], [1])?;
-        let (scale, one) = (
-            from_codes(device, &[0x07], E4M3, &[1])?,
-            device.tensor(&[1.0f32], [1])?,
-        );
+        let (scale, one) =
+            (from_codes(device, &[0x07], E4M3, &[1])?, device.tensor(&[1.0f32], [1])?);
         expect_values(
-            Quantize::new(&value, Scheme::NVFP4)
-                .scales(&scale, Some(&one))
-                .run()?
-                .codes(),
+            Quantize::new(&value, Scheme::NVFP4).scales(&scale, Some(&one)).run()?.codes(),
             &[1.5],
         )
     });
     suite.add("fault/global scale inverted", |device| {
-        let scheme = Scheme::new(
-            E2M1,
-            Block::Tile { rows: 1, cols: 16 },
-            Scale::E4M3(Global::Divides),
-        )?;
-        let (codes, scales) = (
-            from_codes(device, &[0x7], E2M1, &[1])?,
-            from_codes(device, &[0x7E], E4M3, &[1])?,
-        );
+        let scheme =
+            Scheme::new(E2M1, Block::Tile { rows: 1, cols: 16 }, Scale::E4M3(Global::Divides))?;
+        let (codes, scales) =
+            (from_codes(device, &[0x7], E2M1, &[1])?, from_codes(device, &[0x7E], E4M3, &[1])?);
         let quantized = Quantized::from_parts(
             scheme,
             &codes,
@@ -223,18 +177,9 @@ fn add_scales(suite: &mut Suite) {
 fn ragged_blocks(device: &Device) -> Outcome {
     let quantized = |padding: f32| {
         let values: Vec<_> = (0..640 * 2048)
-            .map(|i| {
-                if i < 576 * 2048 {
-                    (i % 1009) as f32
-                } else {
-                    padding
-                }
-            })
+            .map(|i| if i < 576 * 2048 { (i % 1009) as f32 } else { padding })
             .collect();
-        device
-            .tensor(&values, [640, 2048])?
-            .slice(0, 0..576)?
-            .quantize(Scheme::FP8_BLOCK)
+        device.tensor(&values, [640, 2048])?.slice(0, 0..576)?.quantize(Scheme::FP8_BLOCK)
     };
     let (clean, dirty) = (quantized(0.0)?, quantized(f32::NAN)?);
     ensure!(
@@ -251,15 +196,11 @@ fn ragged_blocks(device: &Device) -> Outcome {
 }
 
 fn strided_views(device: &Device) -> Outcome {
-    let transposed = device
-        .tensor(&[[1.0f32; 32], [100.0; 32]].concat(), [2, 32])?
-        .transpose()?;
+    let transposed = device.tensor(&[[1.0f32; 32], [100.0; 32]].concat(), [2, 32])?.transpose()?;
     let (copy, _) = View::Dense.upload(device, &[1.0, 100.0].repeat(32), F32, &[32, 2])?;
-    [Scheme::FP8_ROW, Scheme::MXFP8]
-        .into_iter()
-        .try_for_each(|scheme| {
-            let (actual, expected) = (transposed.quantize(scheme)?, copy.quantize(scheme)?);
-            holds(actual.scales(), &codes(expected.scales())?)
-                .and(holds(actual.codes(), &codes(expected.codes())?))
-        })
+    [Scheme::FP8_ROW, Scheme::MXFP8].into_iter().try_for_each(|scheme| {
+        let (actual, expected) = (transposed.quantize(scheme)?, copy.quantize(scheme)?);
+        holds(actual.scales(), &codes(expected.scales())?)
+            .and(holds(actual.codes(), &codes(expected.codes())?))
+    })
 }

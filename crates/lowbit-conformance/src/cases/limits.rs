@@ -16,10 +16,8 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 fn group_count(device: &Device) -> Outcome {
-    let device = &device.with_test_settings(TestSettings {
-        poison_outputs: true,
-        max_cubes_per_axis: Some(7),
-    });
+    let device = &device
+        .with_test_settings(TestSettings { poison_outputs: true, max_cubes_per_axis: Some(7) });
     let mut random = Random::new(10);
     for len in [7 * 2048 + 1, 49 * 2048 + 1] {
         let values = random.normals(len);
@@ -61,10 +59,7 @@ fn long_row(device: &Device) -> Outcome {
     for scheme in [Scheme::FP8_ROW, Scheme::FP8_TENSOR] {
         let quantized = tensor.quantize(scheme)?;
         expect_values(quantized.scales(), &[2.0])?;
-        ensure!(
-            quantized.codes().to_bytes()? == expected,
-            "the codes of {scheme} differ"
-        );
+        ensure!(quantized.codes().to_bytes()? == expected, "the codes of {scheme} differ");
     }
     // Rows that are each too long for one pass, and ragged.
     round_trip(
@@ -80,23 +75,11 @@ fn long_row(device: &Device) -> Outcome {
 fn long_sum(device: &Device) -> Outcome {
     let (mut random, k) = (Random::new(12), 1 << 18);
     let mut side = |rows: usize| {
-        let values: Vec<_> = random
-            .integers(rows * k, 2)
-            .iter()
-            .map(|value| value.abs())
-            .collect();
-        Side::new(
-            device,
-            &values,
-            &[rows, k],
-            Held::Plain(DType::E4M3),
-            View::Dense,
-        )
+        let values: Vec<_> = random.integers(rows * k, 2).iter().map(|value| value.abs()).collect();
+        Side::new(device, &values, &[rows, k], Held::Plain(DType::E4M3), View::Dense)
     };
     let w = side(2)?;
-    [1, 17]
-        .into_iter()
-        .try_for_each(|m| expect_exact(&side(m)?, &w))
+    [1, 17].into_iter().try_for_each(|m| expect_exact(&side(m)?, &w))
 }
 
 fn index_overflow(device: &Device) -> Outcome {

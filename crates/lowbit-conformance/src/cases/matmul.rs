@@ -43,14 +43,9 @@ impl Side {
         view: View,
     ) -> Outcome<Self> {
         match held {
-            Held::Plain(dtype) => {
-                view.upload(device, values, dtype, shape)
-                    .map(|(plain, values)| Self {
-                        plain,
-                        quantized: None,
-                        values,
-                    })
-            }
+            Held::Plain(dtype) => view
+                .upload(device, values, dtype, shape)
+                .map(|(plain, values)| Self { plain, quantized: None, values }),
             Held::In(scheme) => {
                 let blocks = Blocks::quantize(values, shape, scheme);
                 let elements: Vec<_> = blocks
@@ -65,29 +60,17 @@ impl Side {
                     scheme.scale_dtype(),
                     &scheme.scale_shape(shape),
                 )?;
-                let global = blocks
-                    .global
-                    .map(|global| device.tensor(&[global], [1]))
-                    .transpose()?;
-                let quantized = Some(Quantized::from_parts(
-                    scheme,
-                    &plain,
-                    &scales,
-                    global.as_ref(),
-                )?);
-                Ok(Self {
-                    plain,
-                    quantized,
-                    values: blocks.dequantize(),
-                })
+                let global =
+                    blocks.global.map(|global| device.tensor(&[global], [1])).transpose()?;
+                let quantized =
+                    Some(Quantized::from_parts(scheme, &plain, &scales, global.as_ref())?);
+                Ok(Self { plain, quantized, values: blocks.dequantize() })
             }
         }
     }
 
     pub(crate) fn operand(&self) -> Operand<'_> {
-        self.quantized
-            .as_ref()
-            .map_or((&self.plain).into(), Into::into)
+        self.quantized.as_ref().map_or((&self.plain).into(), Into::into)
     }
 
     /// Row `row` of the matrix that a batch's place, in a result of leading shape `batch`, selects.
@@ -107,12 +90,8 @@ impl Side {
 fn products(x: &Side, w: &Side, shape: &[usize]) -> Vec<Product> {
     let (m, n) = (x.plain.layout().height(), w.plain.layout().height());
     let batch = &shape[..shape.len() - x.plain.shape().len().min(2)];
-    let output = |i: usize| {
-        Product::of(
-            x.row(batch, i / n / m, i / n % m),
-            w.row(batch, i / n / m, i % n),
-        )
-    };
+    let output =
+        |i: usize| Product::of(x.row(batch, i / n / m, i / n % m), w.row(batch, i / n / m, i % n));
     (0..shape.iter().product()).map(output).collect()
 }
 
@@ -121,11 +100,7 @@ pub(crate) fn expect_exact(x: &Side, w: &Side) -> Outcome {
     let matmul = Matmul::new(x.operand(), w.operand());
     let result = matmul.run()?;
     let (actual, path) = (values(&result)?, matmul.path()?);
-    for (i, (actual, expected)) in actual
-        .iter()
-        .zip(products(x, w, result.shape()))
-        .enumerate()
-    {
+    for (i, (actual, expected)) in actual.iter().zip(products(x, w, result.shape())).enumerate() {
         let same =
             f64::from(*actual) == expected.sum || !actual.is_finite() && !expected.sum.is_finite();
         ensure!(
@@ -148,10 +123,7 @@ fn expect_close(
     let (actual, output) = (values(&result)?, Float::of(result.dtype()));
     for (i, (&actual, expected)) in actual.iter().zip(expected(result.shape())).enumerate() {
         let slack = error_bound(k, path.short_accumulator) * expected.magnitude;
-        let (low, high) = (
-            output.round(expected.sum - slack),
-            output.round(expected.sum + slack),
-        );
+        let (low, high) = (output.round(expected.sum - slack), output.round(expected.sum + slack));
         ensure!(
             (low..=high).contains(&f64::from(actual)),
             "output {i} of {:?} is {actual}, not {} ({path})",
@@ -159,24 +131,17 @@ fn expect_close(
             expected.sum
         );
     }
-    ensure!(
-        codes(&result)? == codes(&matmul.run()?)?,
-        "a second run differs ({path})"
-    );
+    ensure!(codes(&result)? == codes(&matmul.run()?)?, "a second run differs ({path})");
     Ok(())
 }
 
 pub(crate) fn add(suite: &mut Suite) {
     use Held::*;
-    let pairs = FP8
-        .into_iter()
-        .chain(WIDE)
-        .flat_map(|x| FP8.map(|w| (x, w)));
+    let pairs = FP8.into_iter().chain(WIDE).flat_map(|x| FP8.map(|w| (x, w)));
     for (x, w) in pairs {
-        suite.add(
-            format!("matmul/{x} by {w} is exact on integers"),
-            move |device| integers(device, x, w, &[[37, 70, 272]]),
-        );
+        suite.add(format!("matmul/{x} by {w} is exact on integers"), move |device| {
+            integers(device, x, w, &[[37, 70, 272]])
+        });
     }
     for (x, w) in [
         (DType::E4M3, DType::E4M3),
@@ -201,10 +166,9 @@ pub(crate) fn add(suite: &mut Suite) {
         [3, 6, 0],
     ];
     for x in [DType::E4M3, DType::BF16] {
-        suite.add(
-            format!("matmul/{x} by e4m3 in ragged and empty shapes"),
-            move |device| integers(device, x, DType::E4M3, &shapes),
-        );
+        suite.add(format!("matmul/{x} by e4m3 in ragged and empty shapes"), move |device| {
+            integers(device, x, DType::E4M3, &shapes)
+        });
     }
     let mut combinations = vec![
         (Plain(DType::F32), In(Scheme::FP8_BLOCK)),
@@ -227,29 +191,19 @@ pub(crate) fn add(suite: &mut Suite) {
     }
     for (name, scheme) in Scheme::PRESETS {
         suite.add(format!("matmul/one row by {name}"), move |device| {
-            scaled(
-                device,
-                (&[704], Plain(DType::BF16)),
-                (&[134, 704], In(scheme)),
-                View::Dense,
-            )
+            scaled(device, (&[704], Plain(DType::BF16)), (&[134, 704], In(scheme)), View::Dense)
         });
     }
-    for (output, held) in WIDE
-        .into_iter()
-        .zip([Scheme::FP8_ROW, Scheme::NVFP4, Scheme::FP8_TENSOR])
+    for (output, held) in WIDE.into_iter().zip([Scheme::FP8_ROW, Scheme::NVFP4, Scheme::FP8_TENSOR])
     {
-        suite.add(
-            format!("matmul/alpha, beta and bias into {output}"),
-            move |device| epilogue(device, In(held), output),
-        );
+        suite.add(format!("matmul/alpha, beta and bias into {output}"), move |device| {
+            epilogue(device, In(held), output)
+        });
     }
     suite.add("matmul/C is not read when beta is zero", unread_c);
     suite.add("matmul/leading axes broadcast", batches);
     for seed in 0..8 {
-        suite.add(format!("matmul/random views {seed}"), move |device| {
-            random_views(device, seed)
-        });
+        suite.add(format!("matmul/random views {seed}"), move |device| random_views(device, seed));
     }
 }
 
@@ -272,11 +226,7 @@ fn integers(device: &Device, x: DType, w: DType, shapes: &[[usize; 3]]) -> Outco
 /// Each code alone in a row, against a permutation matrix, on either side.
 fn every_code(device: &Device, x: DType, w: DType) -> Outcome {
     let lone = |i: usize| {
-        if i % 64 == i / 64 * 5 % 64 {
-            Float::of(w).value(i as u32 / 64) as f32
-        } else {
-            0.0
-        }
+        if i % 64 == i / 64 * 5 % 64 { Float::of(w).value(i as u32 / 64) as f32 } else { 0.0 }
     };
     let codes = Side::new(
         device,
@@ -285,16 +235,10 @@ fn every_code(device: &Device, x: DType, w: DType) -> Outcome {
         Held::Plain(w),
         View::Dense,
     )?;
-    let picks: Vec<_> = (0..64 * 64)
-        .map(|i| f32::from(i % 64 == i / 64 * 3 % 64))
-        .collect();
+    let picks: Vec<_> = (0..64 * 64).map(|i| f32::from(i % 64 == i / 64 * 3 % 64)).collect();
     let picks = Side::new(device, &picks, &[64, 64], Held::Plain(x), View::Dense)?;
     expect_exact(&picks, &codes)?;
-    if x.bits() == 8 {
-        expect_exact(&codes, &picks)
-    } else {
-        Ok(())
-    }
+    if x.bits() == 8 { expect_exact(&codes, &picks) } else { Ok(()) }
 }
 
 /// Values whose blocks and rows differ in size, so that a scale in the wrong place shows.
@@ -317,43 +261,24 @@ fn scaled(device: &Device, x: (&[usize], Held), w: (&[usize], Held), view: View)
     let mut side = |(shape, held): (&[usize], Held)| {
         Side::new(device, &uneven(&mut random, shape), shape, held, view)
     };
-    let (context, k) = (
-        format!("{view:?} {:?} of {} by {:?} of {}", x.0, x.1, w.0, w.1),
-        w.0[w.0.len() - 1],
-    );
+    let (context, k) =
+        (format!("{view:?} {:?} of {} by {:?} of {}", x.0, x.1, w.0, w.1), w.0[w.0.len() - 1]);
     let (x, w) = (side(x)?, side(w)?);
     within(
         context,
-        expect_close(&Matmul::new(x.operand(), w.operand()), k, |shape| {
-            products(&x, &w, shape)
-        }),
+        expect_close(&Matmul::new(x.operand(), w.operand()), k, |shape| products(&x, &w, shape)),
     )
 }
 
 fn epilogue(device: &Device, held: Held, output: DType) -> Outcome {
     let (mut random, [m, n, k]) = (Random::new(9), [19, 45, 96]);
-    let x = Side::new(
-        device,
-        &uneven(&mut random, &[m, k]),
-        &[m, k],
-        held,
-        View::Dense,
-    )?;
-    let w = Side::new(
-        device,
-        &uneven(&mut random, &[n, k]),
-        &[n, k],
-        held,
-        View::Dense,
-    )?;
+    let x = Side::new(device, &uneven(&mut random, &[m, k]), &[m, k], held, View::Dense)?;
+    let w = Side::new(device, &uneven(&mut random, &[n, k]), &[n, k], held, View::Dense)?;
     let (c, c_values) =
         View::Transposed.upload(device, &random.integers(m * n, 50), output, &[m, n])?;
     let (bias, bias_values) = from_values(device, &random.integers(n, 50), DType::BF16, &[n])?;
-    let matmul = Matmul::new(x.operand(), w.operand())
-        .alpha(-0.3)
-        .plus(1.7, &c)
-        .bias(&bias)
-        .output(output);
+    let matmul =
+        Matmul::new(x.operand(), w.operand()).alpha(-0.3).plus(1.7, &c).bias(&bias).output(output);
     expect_close(&matmul, k, |shape| {
         let finish = |(i, product): (usize, Product)| {
             let terms = [
@@ -366,11 +291,7 @@ fn epilogue(device: &Device, held: Held, output: DType) -> Outcome {
                 magnitude: 0.3 * product.magnitude + terms[1].abs() + terms[2].abs(),
             }
         };
-        products(&x, &w, shape)
-            .into_iter()
-            .enumerate()
-            .map(finish)
-            .collect()
+        products(&x, &w, shape).into_iter().enumerate().map(finish).collect()
     })
 }
 
@@ -382,18 +303,8 @@ fn unread_c(device: &Device) -> Outcome {
 
 fn batches(device: &Device) -> Outcome {
     let (rows, blocks) = (Held::In(Scheme::FP8_ROW), Held::In(Scheme::FP8_BLOCK));
-    scaled(
-        device,
-        (&[2, 1, 5, 144], rows),
-        (&[3, 130, 144], blocks),
-        View::Dense,
-    )?;
-    scaled(
-        device,
-        (&[3, 7, 144], blocks),
-        (&[1, 10, 144], rows),
-        View::Dense,
-    )?;
+    scaled(device, (&[2, 1, 5, 144], rows), (&[3, 130, 144], blocks), View::Dense)?;
+    scaled(device, (&[3, 7, 144], blocks), (&[1, 10, 144], rows), View::Dense)?;
     scaled(
         device,
         (&[144], Held::Plain(DType::F32)),

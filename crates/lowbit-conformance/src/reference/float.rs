@@ -35,21 +35,11 @@ impl Float {
             DType::E8M0 => (8, 0, 127, 0xFE),
             other => panic!("{other} is not a float type"),
         };
-        Self {
-            dtype,
-            bits,
-            mantissa,
-            bias,
-            max_code,
-        }
+        Self { dtype, bits, mantissa, bias, max_code }
     }
 
     fn sign(self) -> u32 {
-        if self.dtype == DType::E8M0 {
-            0
-        } else {
-            1 << (self.bits - 1)
-        }
+        if self.dtype == DType::E8M0 { 0 } else { 1 << (self.bits - 1) }
     }
 
     fn is_fnuz(self) -> bool {
@@ -57,10 +47,7 @@ impl Float {
     }
 
     fn has_infinity(self) -> bool {
-        matches!(
-            self.dtype,
-            DType::F32 | DType::F16 | DType::BF16 | DType::E5M2
-        )
+        matches!(self.dtype, DType::F32 | DType::F16 | DType::BF16 | DType::E5M2)
     }
 
     /// The code that NaN is written as.
@@ -75,10 +62,8 @@ impl Float {
     /// The value of an unsigned code, as if the format went on for ever.
     pub fn magnitude(self, code: u32) -> f64 {
         let steps = 1 << self.mantissa;
-        let (exponent, fraction) = (
-            (code / steps) as i32,
-            f64::from(code % steps) / f64::from(steps),
-        );
+        let (exponent, fraction) =
+            ((code / steps) as i32, f64::from(code % steps) / f64::from(steps));
         match exponent {
             0 if self.dtype != DType::E8M0 => fraction * 2f64.powi(1 - self.bias),
             _ => (1.0 + fraction) * 2f64.powi(exponent - self.bias),
@@ -107,11 +92,7 @@ impl Float {
         let (mut low, mut high) = (0, self.max_code);
         while low < high {
             let middle = low + (high - low).div_ceil(2);
-            if self.magnitude(middle) <= magnitude {
-                low = middle
-            } else {
-                high = middle - 1
-            }
+            if self.magnitude(middle) <= magnitude { low = middle } else { high = middle - 1 }
         }
         low
     }
@@ -154,8 +135,6 @@ impl Float {
     pub fn unpack(self, bytes: &[u8], len: usize) -> Vec<u32> {
         let bits = self.bits as usize;
         let bit = |index: usize| u32::from(bytes[index / 8] >> (index % 8) & 1);
-        (0..len)
-            .map(|i| (0..bits).map(|place| bit(i * bits + place) << place).sum())
-            .collect()
+        (0..len).map(|i| (0..bits).map(|place| bit(i * bits + place) << place).sum()).collect()
     }
 }

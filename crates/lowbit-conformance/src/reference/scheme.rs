@@ -38,16 +38,10 @@ fn owners(shape: &[usize], block: Block) -> (Vec<usize>, usize) {
 
 /// The exponent that a rule gives, from -127 to 127.
 fn exponent(amax: f32, element: Float, rule: ScaleRule) -> i32 {
-    let floor_log2 = |value: f64| {
-        (-200..200)
-            .rfind(|&power| 2f64.powi(power) <= value)
-            .unwrap_or(-200)
-    };
-    let ceil_log2 = |value: f64| {
-        (-200..200)
-            .find(|&power| 2f64.powi(power) >= value)
-            .unwrap_or(200)
-    };
+    let floor_log2 =
+        |value: f64| (-200..200).rfind(|&power| 2f64.powi(power) <= value).unwrap_or(-200);
+    let ceil_log2 =
+        |value: f64| (-200..200).find(|&power| 2f64.powi(power) >= value).unwrap_or(200);
     let (amax, emax) = (f64::from(amax), floor_log2(element.max()));
     let exponent = match rule {
         ScaleRule::Floor => floor_log2(amax) - emax,
@@ -64,11 +58,7 @@ fn exponent(amax: f32, element: Float, rule: ScaleRule) -> i32 {
 fn stored_scale(amax: f32, global: f32, scheme: Scheme) -> f32 {
     let element = Float::of(scheme.element());
     let ratio = amax / element.max() as f32;
-    let e4m3 = |value: f32| {
-        Float::of(DType::E4M3)
-            .round(value.into())
-            .max(2f64.powi(-9)) as f32
-    };
+    let e4m3 = |value: f32| Float::of(DType::E4M3).round(value.into()).max(2f64.powi(-9)) as f32;
     match scheme.scale() {
         _ if !amax.is_finite() => f32::NAN,
         Scale::F32 => ratio.max(f32::MIN_POSITIVE),
@@ -85,11 +75,7 @@ impl Blocks {
         let (owners, count) = owners(shape, scheme.block());
         let mut amax = vec![0f32; count];
         for (value, &owner) in values.iter().zip(&owners) {
-            amax[owner] = amax[owner].max(if value.is_nan() {
-                f32::INFINITY
-            } else {
-                value.abs()
-            });
+            amax[owner] = amax[owner].max(if value.is_nan() { f32::INFINITY } else { value.abs() });
         }
         let finite_amax = values
             .iter()
@@ -103,10 +89,8 @@ impl Blocks {
             }
             _ => None,
         };
-        let scales = amax
-            .iter()
-            .map(|&amax| stored_scale(amax, global.unwrap_or(1.0), scheme))
-            .collect();
+        let scales =
+            amax.iter().map(|&amax| stored_scale(amax, global.unwrap_or(1.0), scheme)).collect();
         Self::with_scales(values, shape, scheme, scales, global)
     }
 
@@ -125,10 +109,7 @@ impl Blocks {
                 Float::of(scheme.element()).nearest((value / scale).into(), Overflow::Saturate)
             }
         };
-        Self {
-            codes: values.iter().enumerate().map(code).collect(),
-            ..blocks
-        }
+        Self { codes: values.iter().enumerate().map(code).collect(), ..blocks }
     }
 
     /// Joins codes to their scales.
@@ -139,13 +120,7 @@ impl Blocks {
         scales: Vec<f32>,
         global: Option<f32>,
     ) -> Self {
-        Self {
-            scheme,
-            owners: owners(shape, scheme.block()).0,
-            codes,
-            scales,
-            global,
-        }
+        Self { scheme, owners: owners(shape, scheme.block()).0, codes, scales, global }
     }
 
     /// The f32 that multiplies the code at an index.

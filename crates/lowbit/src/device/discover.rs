@@ -29,26 +29,15 @@ static ADAPTERS: LazyLock<Vec<CubeDevice>> = LazyLock::new(|| {
 });
 
 fn is_software(device: &CubeDevice) -> bool {
-    matches!(
-        device,
-        CubeDevice::Wgpu(WgpuDevice {
-            kind: WgpuDeviceKind::Cpu,
-            ..
-        })
-    )
+    matches!(device, CubeDevice::Wgpu(WgpuDevice { kind: WgpuDeviceKind::Cpu, .. }))
 }
 
 /// What kind of device a client that lowbit did not open is on.
 pub(super) fn kind_of(client: &Client) -> DeviceKind {
     let name = &client.properties().identity.name;
-    let software = ["llvmpipe", "SwiftShader", "Basic Render"]
-        .iter()
-        .any(|known| name.contains(known));
-    if software {
-        DeviceKind::Software
-    } else {
-        DeviceKind::Gpu
-    }
+    let software =
+        ["llvmpipe", "SwiftShader", "Basic Render"].iter().any(|known| name.contains(known));
+    if software { DeviceKind::Software } else { DeviceKind::Gpu }
 }
 
 impl Api {
@@ -93,24 +82,15 @@ impl Api {
             return Ok(device.clone());
         }
         let name = format!("{}:{index}", self.name());
-        let missing = |reason: String| Error::NoDevice {
-            name: name.clone(),
-            reason,
-        };
-        let device = self
-            .find(index)
-            .ok_or_else(|| missing(self.why_missing()))?;
+        let missing = |reason: String| Error::NoDevice { name: name.clone(), reason };
+        let device = self.find(index).ok_or_else(|| missing(self.why_missing()))?;
         if self == Self::Cuda {
             cuda_toolkit().map_err(|reason| missing(reason.into()))?;
         }
         // CubeCL has no fallible way to open a client, and panics on a chip that it does not know.
         let client = std::panic::catch_unwind(|| device.client())
             .map_err(|_| missing("CubeCL's runtime cannot start on it".into()))?;
-        let kind = if is_software(&device) {
-            DeviceKind::Software
-        } else {
-            DeviceKind::Gpu
-        };
+        let kind = if is_software(&device) { DeviceKind::Software } else { DeviceKind::Gpu };
         Ok(open
             .entry((self, index))
             .or_insert(Device::from_backend(Gpu::new(name, client, kind)))
@@ -151,11 +131,9 @@ impl Api {
     fn has_driver(self) -> bool {
         // SAFETY: these are the vendors' own libraries, whose initialisers every GPU program runs.
         // They are never unloaded, so their finalisers do not run early.
-        self.drivers().iter().any(|name| {
-            unsafe { libloading::Library::new(name) }
-                .map(std::mem::forget)
-                .is_ok()
-        })
+        self.drivers()
+            .iter()
+            .any(|name| unsafe { libloading::Library::new(name) }.map(std::mem::forget).is_ok())
     }
 }
 
@@ -168,11 +146,7 @@ fn cuda_toolkit() -> Result<(), &'static str> {
     }
     let headers = cubecl::cuda::install::cuda_path()
         .is_some_and(|path| path.join("include/cuda_runtime.h").exists());
-    if headers {
-        Ok(())
-    } else {
-        Err("CUDA's headers were not found; set CUDA_PATH")
-    }
+    if headers { Ok(()) } else { Err("CUDA's headers were not found; set CUDA_PATH") }
 }
 
 #[cfg(not(feature = "cuda"))]
@@ -189,12 +163,6 @@ pub struct UnusedDriver {
 
 /// The vendors' drivers that are installed, and whose feature is off.
 pub fn unused_drivers() -> Vec<UnusedDriver> {
-    let unused = Api::ALL
-        .into_iter()
-        .filter(|api| !api.is_built() && api.has_driver());
-    unused
-        .map(|api| UnusedDriver {
-            feature: api.name(),
-        })
-        .collect()
+    let unused = Api::ALL.into_iter().filter(|api| !api.is_built() && api.has_driver());
+    unused.map(|api| UnusedDriver { feature: api.name() }).collect()
 }

@@ -35,10 +35,7 @@ impl Device {
 
     fn best() -> Self {
         let first = |api: Api| api.open(0).inspect_err(|error| log::debug!("{error}")).ok();
-        let mut found = Api::ALL
-            .into_iter()
-            .filter(|api| api.has_hardware())
-            .filter_map(first);
+        let mut found = Api::ALL.into_iter().filter(|api| api.has_hardware()).filter_map(first);
         found.next().unwrap_or_else(Self::host)
     }
 
@@ -47,10 +44,7 @@ impl Device {
     pub fn parse(name: &str) -> Result<Self> {
         let lowered = name.trim().to_ascii_lowercase();
         let (api, index) = lowered.split_once(':').unwrap_or((&lowered, "0"));
-        match (
-            Api::ALL.into_iter().find(|known| known.name() == api),
-            index.parse(),
-        ) {
+        match (Api::ALL.into_iter().find(|known| known.name() == api), index.parse()) {
             (Some(api), Ok(index)) => api.open(index),
             _ if lowered == "host" => Ok(Self::host()),
             _ if lowered == "auto" => Ok(Self::best()),
@@ -65,13 +59,10 @@ impl Device {
 
     /// Every device that this build finds, in order of preference, or why it cannot be opened.
     pub fn all() -> Vec<Result<Self>> {
-        let found = Api::ALL
-            .into_iter()
-            .flat_map(|api| (0..api.count()).map(move |index| api.open(index)));
+        let found =
+            Api::ALL.into_iter().flat_map(|api| (0..api.count()).map(move |index| api.open(index)));
         let (software, mut devices): (Vec<_>, Vec<_>) = found.partition(|device| {
-            device
-                .as_ref()
-                .is_ok_and(|device| device.info().kind == DeviceKind::Software)
+            device.as_ref().is_ok_and(|device| device.info().kind == DeviceKind::Software)
         });
         devices.push(Ok(Self::host()));
         devices.extend(software);
@@ -97,9 +88,7 @@ impl Device {
 
     /// Wraps any backend.
     pub fn from_backend(backend: impl Backend) -> Self {
-        Self {
-            backend: Arc::new(backend),
-        }
+        Self { backend: Arc::new(backend) }
     }
 
     /// This device, running the kernels of `target` with a model of each of its instructions.
@@ -155,14 +144,8 @@ impl Device {
     /// Views memory of this device's CubeCL client as a tensor, with no copy. The memory must start
     /// on 16 bytes, and be a whole number of words.
     pub fn wrap(&self, handle: Handle, dtype: DType, layout: Layout) -> Result<Tensor> {
-        if self
-            .client()
-            .is_none_or(|client| client.service_id() != handle.service)
-        {
-            return Err(Error::MixedDevices(
-                self.to_string(),
-                handle.service.to_string(),
-            ));
+        if self.client().is_none_or(|client| client.service_id() != handle.service) {
+            return Err(Error::MixedDevices(self.to_string(), handle.service.to_string()));
         }
         let size = handle.size_in_used() as usize;
         if !size.is_multiple_of(4) || !handle.offset_start.unwrap_or(0).is_multiple_of(16) {
@@ -183,9 +166,7 @@ impl Device {
             device: self.to_string(),
             action: "run CubeCL kernels: choose cuda, hip or wgpu".into(),
         };
-        (&*self.backend as &dyn Any)
-            .downcast_ref()
-            .ok_or_else(unsupported)
+        (&*self.backend as &dyn Any).downcast_ref().ok_or_else(unsupported)
     }
 
     pub(crate) fn shares_memory_with(&self, other: &Self) -> bool {

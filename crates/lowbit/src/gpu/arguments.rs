@@ -22,18 +22,12 @@ pub(crate) enum Access {
 impl Access {
     /// Pieces of `len` where the layout allows them.
     pub(crate) fn best(tensor: &Tensor, len: usize) -> Self {
-        if tensor.layout().is_aligned(len) {
-            Self::Pieces(len)
-        } else {
-            Self::Gather
-        }
+        if tensor.layout().is_aligned(len) { Self::Pieces(len) } else { Self::Gather }
     }
 }
 
 pub(super) fn axes(axes: &[(usize, usize)]) -> SequenceArg<Axis> {
-    axes.iter()
-        .map(|&(size, stride)| AxisLaunch::new(size, stride))
-        .collect()
+    axes.iter().map(|&(size, stride)| AxisLaunch::new(size, stride)).collect()
 }
 
 pub(super) fn seed(seed: Option<u64>) -> ComptimeOptionArgs<Seed> {
@@ -44,11 +38,8 @@ pub(super) fn seed(seed: Option<u64>) -> ComptimeOptionArgs<Seed> {
 
 impl Gpu {
     /// A buffer that a kernel accesses in pieces of so many words.
-    pub(super) fn words(&self, buffer: &Buffer, piece: usize) -> WordsArg {
-        WordsArg {
-            handle: handle(buffer),
-            width: Width::widest(piece, self.target),
-        }
+    pub(crate) fn words(&self, buffer: &Buffer, piece: usize) -> WordsArg {
+        WordsArg { handle: handle(buffer), width: Width::widest(piece, self.target) }
     }
 
     pub(crate) fn input(
@@ -81,24 +72,18 @@ impl Gpu {
         global: Option<&Tensor>,
         target: Target,
     ) -> Result<ComptimeOptionArgs<Input>> {
-        Ok(global
-            .map(|global| self.input(global, Access::Gather, target))
-            .transpose()?
-            .into())
+        Ok(global.map(|global| self.input(global, Access::Gather, target)).transpose()?.into())
     }
 
     /// The scales of `codes`.
-    pub(super) fn scales(
+    pub(crate) fn scales(
         &self,
         scaling: &Scaling,
         codes: &Tensor,
         target: Target,
     ) -> Result<ScalesLaunch> {
-        let (global, convention) = scaling
-            .global
-            .as_ref()
-            .map(|(global, convention)| (global, *convention))
-            .unzip();
+        let (global, convention) =
+            scaling.global.as_ref().map(|(global, convention)| (global, *convention)).unzip();
         let stored = self.input(&scaling.scales, Access::Gather, target)?;
         Ok(ScalesLaunch::new(
             stored,

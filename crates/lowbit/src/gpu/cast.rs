@@ -15,29 +15,20 @@ const WORDS_IN_FLIGHT: usize = 8;
 pub(super) fn cast(gpu: &Gpu, work: &CastWork) -> Result<Buffer> {
     let (input, layout) = (work.input, work.input.layout());
     let (from, to) = (input.format(), work.to.format().unwrap_or(input.format()));
-    let target = if work.overflow.is_some() {
-        gpu.target_for(&[from, to])
-    } else {
-        gpu.target
-    };
+    let target = if work.overflow.is_some() { gpu.target_for(&[from, to]) } else { gpu.target };
 
     let wide = CastPlan::aligned_len(from, to);
     let flat = layout.rows() == 1;
     // One row may end in mid-piece: what is read past it lands past the output's end.
-    let overrun_fits = packed_size(
-        layout.offset() + layout.cols().next_multiple_of(wide),
-        input.dtype(),
-    ) <= input.buffer().size();
+    let overrun_fits =
+        packed_size(layout.offset() + layout.cols().next_multiple_of(wide), input.dtype())
+            <= input.buffer().size();
     let one_row =
         flat && layout.col_stride() == 1 && layout.offset().is_multiple_of(wide) && overrun_fits;
     let aligned = work.pitch == layout.cols()
         && (one_row || layout.is_aligned(wide) && work.pitch.is_multiple_of(wide));
     let (access, len, repeat) = if aligned {
-        (
-            Access::Pieces(wide),
-            wide,
-            (WORDS_IN_FLIGHT / words_for(wide, from)).max(1),
-        )
+        (Access::Pieces(wide), wide, (WORDS_IN_FLIGHT / words_for(wide, from)).max(1))
     } else {
         (Access::Gather, CastPlan::gathered_len(from, to), 1)
     };
@@ -50,10 +41,7 @@ pub(super) fn cast(gpu: &Gpu, work: &CastWork) -> Result<Buffer> {
 
     let pieces = (layout.rows() * work.pitch).div_ceil(len);
     let output = gpu.output(pieces * len, to)?;
-    let scales = work
-        .scaling
-        .map(|scaling| gpu.scales(scaling, input, target))
-        .transpose()?;
+    let scales = work.scaling.map(|scaling| gpu.scales(scaling, input, target)).transpose()?;
     launch!(
         gpu,
         kernel,
@@ -64,15 +52,7 @@ pub(super) fn cast(gpu: &Gpu, work: &CastWork) -> Result<Buffer> {
         seed(work.seed),
         gpu.words(&output, words_for(len, to)),
         ExtentLaunch::new(layout.rows(), work.pitch, pieces),
-        CastPlan {
-            to,
-            overflow: work.overflow,
-            len,
-            together,
-            repeat,
-            flat,
-            target
-        },
+        CastPlan { to, overflow: work.overflow, len, together, repeat, flat, target },
     );
     Ok(output)
 }

@@ -9,7 +9,7 @@ use lowbit_kernels::matmul::{InnerScales, OperandType, StreamedPlan, TensorPlan,
 use lowbit_kernels::packing::{RUN, word_group};
 
 /// Slices of K start on a multiple of every stage depth and block width.
-const SLICE_STEP: usize = 128;
+const SLICE_STEP: usize = 256;
 /// K is not split for speed into slices shorter than this.
 const SHORTEST_SLICE: usize = 512;
 /// Keeps the loop over slices, and its rounding error, short.
@@ -35,17 +35,14 @@ pub(super) struct Plan {
 }
 
 fn operand_type(factor: &Factor) -> OperandType {
-    let scales = factor.inner.as_ref().map_or(InnerScales::None, |inner| {
-        match (inner.scales.dtype(), inner.block) {
-            (DType::E8M0 | DType::E4M3, _) => InnerScales::Short,
-            (_, Block::Tile { cols, .. }) => InnerScales::Long(cols as usize),
-            _ => InnerScales::None,
+    let scales = match factor.inner.as_ref().map(|inner| (inner.scales.dtype(), inner.block)) {
+        Some((DType::E8M0 | DType::E4M3, Block::Tile { cols, .. })) => {
+            InnerScales::Short(cols as usize)
         }
-    });
-    OperandType {
-        format: factor.codes.format(),
-        scales,
-    }
+        Some((_, Block::Tile { cols, .. })) => InnerScales::Long(cols as usize),
+        _ => InnerScales::None,
+    };
+    OperandType { format: factor.codes.format(), scales }
 }
 
 impl Kernel {
@@ -56,18 +53,11 @@ impl Kernel {
             let len = word_group(x.format).max(word_group(w.format)).max(4);
             let rows = m.next_power_of_two().min(16);
             let cols = if rows < 4 { 4 } else { 8 };
-            return Self::Streamed(StreamedPlan {
-                rows,
-                cols,
-                len,
-                team: 1,
-                units: 32,
-                target,
-            });
+            return Self::Streamed(StreamedPlan { rows, cols, len, team: 1, units: 32, target });
         }
         let tensor = TensorPlan::new(x, w, m, target).filter(|plan| gpu.trusts(plan, x, w));
         match (m, tensor) {
-            (3.., Some(plan)) => Self::Tensor(plan),
+            (_, Some(plan)) => Self::Tensor(plan),
             (..=16, _) => {
                 let rows = m.next_power_of_two().min(4);
                 Self::Streamed(StreamedPlan {
@@ -79,14 +69,8 @@ impl Kernel {
                     target,
                 })
             }
-            (..=64, _) => Self::Tiled(TiledPlan {
-                tile_m: m.next_power_of_two(),
-                tile_n: 64,
-            }),
-            _ => Self::Tiled(TiledPlan {
-                tile_m: 128,
-                tile_n: 128,
-            }),
+            (..=64, _) => Self::Tiled(TiledPlan { tile_m: m.next_power_of_two(), tile_n: 64 }),
+            _ => Self::Tiled(TiledPlan { tile_m: 128, tile_n: 128 }),
         }
     }
 
@@ -145,14 +129,7 @@ impl Plan {
             Kernel::Tensor(plan) => plan.decodes(),
             _ => formats[..2].iter().any(|format| format.bits() < 32),
         };
-        Ok(Self {
-            kernel,
-            target,
-            tiles,
-            slice_len,
-            slices,
-            decodes,
-        })
+        Ok(Self { kernel, target, tiles, slice_len, slices, decodes })
     }
 
     pub(super) fn path(&self) -> MatmulPath {
@@ -162,7 +139,7 @@ impl Plan {
             Kernel::Tensor(plan) => ("tensor", plan.mma.to_string()),
         };
         let short_accumulator =
-            matches!(self.kernel, Kernel::Tensor(plan) if plan.mma.has_short_accumulator());
+            matches!(self.kernel, Kernel::Tensor(plan) if plan.mma.short_accumulator);
         MatmulPath {
             kernel,
             instruction,

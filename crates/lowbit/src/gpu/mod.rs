@@ -9,12 +9,14 @@ mod self_check;
 
 use crate::backend::*;
 use crate::{Error, Result};
+pub(crate) use arguments::Access;
 use cubecl::ir::{ElemType, UIntKind};
 use cubecl::prelude::{Client, CubeCount, CubeKernel};
 use cubecl::server::{Handle, ServerError};
 use lowbit_formats::Format;
 use lowbit_kernels::isa::Target;
 pub use lowbit_kernels::source::KernelSource;
+pub(crate) use quantize::Tiling;
 use self_check::Verdicts;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -127,26 +129,17 @@ impl Gpu {
             |dtype: lowbit_formats::DType| Some((dtype, target.conversion(dtype.format()?)?));
         let products = [Format::E4M3, Format::E5M2, Format::BF16, Format::F16]
             .map(|format| target.mma(format, format));
-        self.info.conversions = lowbit_formats::DType::FLOATS
-            .into_iter()
-            .filter_map(conversion)
-            .collect();
-        self.info.products = products
-            .iter()
-            .flatten()
-            .map(ToString::to_string)
-            .chain(["f32 fma".into()])
-            .collect();
+        self.info.conversions =
+            lowbit_formats::DType::FLOATS.into_iter().filter_map(conversion).collect();
+        self.info.products =
+            products.iter().flatten().map(ToString::to_string).chain(["f32 fma".into()]).collect();
         self.info.target = Some(target);
         Self { target, ..self }
     }
 
     /// The same device, running `target`'s kernels with a model of each instruction.
     pub(crate) fn modelling(&self, target: Target) -> Self {
-        let mut model = Self {
-            verdicts: None,
-            ..self.clone()
-        };
+        let mut model = Self { verdicts: None, ..self.clone() };
         model.info.name = format!("{} as {target}", self.info.name);
         model.retargeted(
             target
@@ -163,20 +156,15 @@ impl Gpu {
     }
 
     fn too_large(&self, what: &'static str, size: usize, limit: u128) -> Error {
-        Error::TooLarge {
-            what,
-            size: size as u128,
-            limit,
-            device: self.info.name.clone(),
-        }
+        Error::TooLarge { what, size: size as u128, limit, device: self.info.name.clone() }
     }
 
     fn failure(&self, error: &dyn std::fmt::Display) -> Error {
         let text = error.to_string();
-        let lines = text
-            .lines()
-            .map(str::trim)
-            .take_while(|line| !line.starts_with("Backtrace"));
+        // CubeCL nests its reports, with the root cause last and backtraces between.
+        let cause = text.rsplit("Caused by:").next().unwrap_or_default();
+        let lines =
+            cause.trim().lines().map(str::trim).take_while(|line| !line.starts_with("Backtrace"));
         Error::Device {
             device: self.info.name.clone(),
             message: lines.collect::<Vec<_>>().join(" "),
@@ -195,10 +183,8 @@ impl Gpu {
     /// The size to allocate for `len` bytes.
     fn allocation(&self, len: usize) -> Result<usize> {
         let limit = self.info.max_buffer_bytes;
-        let size = len
-            .max(1)
-            .checked_next_multiple_of(GRANULE)
-            .filter(|&size| size as u64 <= limit);
+        let size =
+            len.max(1).checked_next_multiple_of(GRANULE).filter(|&size| size as u64 <= limit);
         size.ok_or_else(|| self.too_large("bytes in one buffer", len, limit.into()))
     }
 
@@ -211,28 +197,24 @@ impl Gpu {
     }
 
     /// Memory for a kernel to write `values` values of `format` in.
-    fn output(&self, values: usize, format: Format) -> Result<Buffer> {
+    pub(crate) fn output(&self, values: usize, format: Format) -> Result<Buffer> {
         self.check_values(values)?;
         let size = self.allocation(crate::tensor::packed_size(values, format.into()))?;
         if self.settings.poison_outputs {
             return Ok(self.create(size, || vec![0xFF; size]));
         }
-        Ok(Buffer::new(
-            self.client().map(|client| client.empty(size)),
-            size,
-        ))
+        Ok(Buffer::new(self.client().map(|client| client.empty(size)), size))
     }
 
     /// Folds `cubes` into as many axes as the device needs. There may be a few too many.
     pub(crate) fn grid(&self, cubes: usize) -> Result<CubeCount> {
-        let (x, y, z) = self.client().map_or((u32::MAX, 1, 1), |client| {
-            client.properties().hardware.max_cube_count
-        });
+        let (x, y, z) = self
+            .client()
+            .map_or((u32::MAX, 1, 1), |client| client.properties().hardware.max_cube_count);
         let limit = |limit: u32| {
-            limit
-                .min(self.settings.max_cubes_per_axis.unwrap_or(i32::MAX as u32))
-                .max(1) as usize
+            limit.min(self.settings.max_cubes_per_axis.unwrap_or(i32::MAX as u32)).max(1) as usize
         };
+        let cubes = cubes.max(1);
         let planes = cubes.div_ceil(limit(x)).div_ceil(limit(y));
         if planes > limit(z) {
             return Err(self.too_large(
@@ -242,11 +224,7 @@ impl Gpu {
             ));
         }
         let rows = cubes.div_ceil(planes).div_ceil(limit(x));
-        Ok(CubeCount::Static(
-            cubes.div_ceil(planes * rows) as u32,
-            rows as u32,
-            planes as u32,
-        ))
+        Ok(CubeCount::Static(cubes.div_ceil(planes * rows) as u32, rows as u32, planes as u32))
     }
 
     /// Keeps a kernel's source, if this device is offline.
@@ -254,10 +232,7 @@ impl Gpu {
         if let Runtime::Offline(sources) = &self.runtime {
             let source = lowbit_kernels::source::lower(kernel, self.target)
                 .map_err(|error| self.failure(&error))?;
-            sources
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .push(source);
+            sources.lock().unwrap_or_else(PoisonError::into_inner).push(source);
         }
         Ok(())
     }
@@ -283,9 +258,7 @@ impl Backend for Gpu {
 
     fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
         let size = self.allocation(bytes.len())?;
-        Ok(self.create(size, || {
-            [bytes, &[0; GRANULE][..size - bytes.len()]].concat()
-        }))
+        Ok(self.create(size, || [bytes, &[0; GRANULE][..size - bytes.len()]].concat()))
     }
 
     fn zeros(&self, len: usize) -> Result<Buffer> {
@@ -315,6 +288,14 @@ impl Backend for Gpu {
 
     fn quantize(&self, work: &QuantizeWork) -> Result<QuantizeBuffers> {
         quantize::quantize(self, work)
+    }
+
+    fn quantize_both(
+        &self,
+        rows: &QuantizeWork,
+        columns: &QuantizeWork,
+    ) -> Result<[QuantizeBuffers; 2]> {
+        quantize::quantize_both(self, rows, columns)
     }
 
     fn matmul(&self, work: &MatmulWork) -> Result<Buffer> {

@@ -5,7 +5,7 @@ use super::{Gpu, launch};
 use crate::backend::{Buffer, QuantizeBuffers, QuantizeWork, Scaling};
 use crate::{Layout, Result, Tensor};
 use cubecl::prelude::ComptimeOptionArgs;
-use lowbit_formats::{Block, DType, Format};
+use lowbit_formats::{Block, DType, Format, Scheme};
 use lowbit_kernels::InputLaunch;
 use lowbit_kernels::isa::{Target, arithmetic::Division};
 use lowbit_kernels::packing::{RUN, words_for};
@@ -16,31 +16,47 @@ pub(crate) struct Tiling<'a> {
     gpu: &'a Gpu,
     work: &'a QuantizeWork<'a>,
     pub(crate) shape: PatchShape,
-    /// The patches in a row of patches, and in all.
-    across: usize,
-    count: usize,
+    order: Order,
+    /// The patches in a row of patches, which is also the distance between rows of scales.
+    pub(crate) across: usize,
 }
 
 impl<'a> Tiling<'a> {
     pub(crate) fn new(gpu: &'a Gpu, work: &'a QuantizeWork<'a>) -> Self {
-        let (layout, target) = (
-            work.input.layout(),
-            gpu.target_for(&[work.input.format(), work.scheme.element_format()]),
-        );
+        Self::in_order(
+            gpu,
+            work,
+            if work.runs_down_columns() { Order::TransposedTiles } else { Order::Rows },
+        )
+    }
+
+    fn in_order(gpu: &'a Gpu, work: &'a QuantizeWork<'a>, order: Order) -> Self {
+        let target = gpu.target_for(&[work.input.format(), work.scheme.element_format()]);
         let shape = match work.scheme.block() {
             Block::Tile { rows, cols } => PatchShape::tile(rows as usize, cols as usize, target),
             Block::Tensor => PatchShape::row(work.pitch.min(PatchShape::STREAMING_COLS), target),
             Block::Row => PatchShape::row(work.pitch, target),
         };
-        let across = work.pitch.div_ceil(shape.cols());
-        let bands = layout.rows() / layout.height() * layout.height().div_ceil(shape.rows);
-        Self {
-            gpu,
-            work,
-            shape,
-            across,
-            count: bands * across,
-        }
+        let shape = if order == Order::Rows { shape } else { shape.in_strips() };
+        let across =
+            if order == Order::Rows { work.pitch } else { work.pitch.next_multiple_of(TILE) }
+                .div_ceil(shape.cols());
+        Self { gpu, work, shape, order, across }
+    }
+
+    fn matrices(&self) -> usize {
+        self.work.input.layout().rows() / self.work.input.layout().height()
+    }
+
+    /// The patches in all.
+    fn count(&self) -> usize {
+        self.matrices() * self.work.input.layout().height().div_ceil(self.shape.rows) * self.across
+    }
+
+    fn tiles(&self) -> usize {
+        self.matrices()
+            * self.work.input.layout().height().div_ceil(TILE)
+            * self.work.pitch.div_ceil(TILE)
     }
 
     fn target(&self) -> Target {
@@ -48,7 +64,11 @@ impl<'a> Tiling<'a> {
     }
 
     pub(crate) fn cubes(&self) -> usize {
-        self.count.div_ceil(self.shape.per_cube())
+        if self.order == Order::Rows {
+            self.count().div_ceil(self.shape.per_cube())
+        } else {
+            self.tiles() * self.shape.strips()
+        }
     }
 
     /// Whether each block is one patch, so that one pass finds its scale and writes its codes.
@@ -61,16 +81,16 @@ impl<'a> Tiling<'a> {
     }
 
     pub(crate) fn input(&self, tensor: &Tensor) -> Result<InputLaunch> {
-        self.gpu
-            .input(tensor, Access::best(tensor, RUN), self.target())
+        self.gpu.input(tensor, Access::best(tensor, RUN), self.target())
     }
 
     fn patches(&self) -> PatchesLaunch {
         PatchesLaunch::new(
             self.across,
             self.work.input.layout().height(),
-            self.count,
+            self.count(),
             self.shape,
+            self.order,
         )
     }
 
@@ -82,7 +102,7 @@ impl<'a> Tiling<'a> {
     }
 
     pub(crate) fn new_scales(&self) -> Result<Buffer> {
-        self.gpu.output(self.count, self.work.scheme.scale_format())
+        self.gpu.output(self.count(), self.work.scheme.scale_format())
     }
 
     fn codes(&self, codes: &Buffer) -> CodesLaunch {
@@ -113,7 +133,7 @@ impl<'a> Tiling<'a> {
     }
 
     fn partial_count(&self) -> usize {
-        self.cubes() * self.shape.units() / self.shape.partial_team()
+        self.cubes() * self.shape.units / self.shape.partial_team()
     }
 
     fn new_partials(&self) -> Result<Buffer> {
@@ -131,7 +151,7 @@ impl<'a> Tiling<'a> {
             self.gpu,
             partial_amax,
             self.cubes(),
-            self.shape.units(),
+            self.shape.units,
             input,
             self.patches(),
             self.partials(&partials, finite_only)
@@ -161,16 +181,14 @@ impl<'a> Tiling<'a> {
     /// The whole-tensor scale, if the scheme has one.
     pub(super) fn global_scale(&self) -> Result<Option<Tensor>> {
         let scheme = self.work.scheme;
-        // Wide patches read faster than the scheme's own.
-        let flat = QuantizeWork {
-            scheme: lowbit_formats::Scheme::FP8_TENSOR,
-            ..self.work.clone()
-        };
+        if scheme.global().is_none() {
+            return Ok(None);
+        }
+        // Wide patches in the order of memory read faster than the scheme's own.
+        let input = self.work.input.in_memory_order();
+        let flat = QuantizeWork::new(&input, Scheme::FP8_TENSOR)?;
         let wide = Tiling::new(self.gpu, &flat);
-        scheme
-            .global()
-            .map(|_| wide.finish(&wide.partial_amax(true)?, vec![], AmaxUse::Global(scheme)))
-            .transpose()
+        wide.finish(&wide.partial_amax(true)?, vec![], AmaxUse::Global(scheme)).map(Some)
     }
 
     /// The scales of blocks that span several patches.
@@ -181,27 +199,17 @@ impl<'a> Tiling<'a> {
             scheme.scale_shape(self.work.input.shape()),
             AmaxUse::Scale(scheme),
         )?;
-        Ok(Scaling {
-            scales,
-            block: scheme.block(),
-            global: None,
-        })
+        Ok(Scaling { scales, block: scheme.block(), global: None })
     }
 }
 
 pub(super) fn quantize(gpu: &Gpu, work: &QuantizeWork) -> Result<QuantizeBuffers> {
     let tiling = Tiling::new(gpu, work);
-    let (cubes, units, input) = (
-        tiling.cubes(),
-        tiling.shape.units(),
-        tiling.input(work.input)?,
-    );
+    let (cubes, units, input) = (tiling.cubes(), tiling.shape.units, tiling.input(work.input)?);
     let codes = tiling.new_codes()?;
     let partials = work.amax.then(|| tiling.new_partials()).transpose()?;
-    let amax: ComptimeOptionArgs<Partials> = partials
-        .as_ref()
-        .map(|partials| tiling.partials(partials, false))
-        .into();
+    let amax: ComptimeOptionArgs<Partials> =
+        partials.as_ref().map(|partials| tiling.partials(partials, false)).into();
 
     let (scales, global) = if work.given.is_none() && tiling.holds_blocks() {
         use kernels::quantize as kernel;
@@ -234,20 +242,48 @@ pub(super) fn quantize(gpu: &Gpu, work: &QuantizeWork) -> Result<QuantizeBuffers
             amax,
             division
         );
-        (
-            work.given
-                .is_none()
-                .then(|| scaling.scales.buffer().clone()),
-            None,
-        )
+        (work.given.is_none().then(|| scaling.scales.buffer().clone()), None)
     };
-    let amax = partials
-        .map(|partials| tiling.finish(&partials, vec![], AmaxUse::Amax))
-        .transpose()?;
+    let amax =
+        partials.map(|partials| tiling.finish(&partials, vec![], AmaxUse::Amax)).transpose()?;
+    let scale_pitch = if tiling.holds_blocks() { tiling.across } else { 1 };
     Ok(QuantizeBuffers {
         codes,
         scales,
+        scale_pitch,
         global,
         amax: amax.map(|amax| amax.buffer().clone()),
     })
+}
+
+pub(super) fn quantize_both(
+    gpu: &Gpu,
+    rows: &QuantizeWork,
+    columns: &QuantizeWork,
+) -> Result<[QuantizeBuffers; 2]> {
+    use kernels::quantize_both as kernel;
+    let (rows, columns) = (
+        Tiling::in_order(gpu, rows, Order::Tiles),
+        Tiling::in_order(gpu, columns, Order::TransposedTiles),
+    );
+    let global = rows.global_scale()?;
+    let outputs = |tiling: &Tiling| -> Result<_> {
+        let (codes, scales) = (tiling.new_codes()?, tiling.new_scales()?);
+        let quantizer = tiling.quantizer(&codes, &scales, global.as_ref())?;
+        let global = global.as_ref().map(|global| global.buffer().clone());
+        Ok((
+            quantizer,
+            QuantizeBuffers {
+                codes,
+                scales: Some(scales),
+                scale_pitch: tiling.across,
+                global,
+                amax: None,
+            },
+        ))
+    };
+    let (first, second) = (outputs(&rows)?, outputs(&columns)?);
+    let inputs = (rows.input(rows.work.input)?, columns.input(columns.work.input)?);
+    launch!(gpu, kernel, rows.tiles(), rows.shape.units, inputs.0, inputs.1, first.0, second.0);
+    Ok([first.1, second.1])
 }

@@ -51,20 +51,8 @@ impl fmt::Display for Check {
 
 /// The bits of a tensor's values, with one NaN for all.
 fn bits(tensor: &Tensor) -> Result<Vec<u32>> {
-    let values = tensor
-        .to_device(&Device::host())?
-        .cast(DType::F32)?
-        .to_vec::<f32>()?;
-    Ok(values
-        .iter()
-        .map(|value| {
-            if value.is_nan() {
-                u32::MAX
-            } else {
-                value.to_bits()
-            }
-        })
-        .collect())
+    let values = tensor.to_device(&Device::host())?.cast(DType::F32)?.to_vec::<f32>()?;
+    Ok(values.iter().map(|value| if value.is_nan() { u32::MAX } else { value.to_bits() }).collect())
 }
 
 impl Check {
@@ -98,9 +86,7 @@ impl Check {
                         .cast(dtype)?
                         .to_device(device)
                 };
-                Ok(vec![bits(
-                    &operand(1, 136, x)?.matmul(&operand(2, 144, w)?)?,
-                )?])
+                Ok(vec![bits(&operand(1, 136, x)?.matmul(&operand(2, 144, w)?)?)?])
             }
         }
     }
@@ -116,10 +102,7 @@ impl Gpu {
                 .get(&check)
                 .map(Option::is_none);
             known.unwrap_or_else(|| {
-                let unchecked = Device::from_backend(Self {
-                    verdicts: None,
-                    ..self.clone()
-                });
+                let unchecked = Device::from_backend(Self { verdicts: None, ..self.clone() });
                 verdicts.passes(check, &unchecked, &Device::host())
             })
         })
@@ -131,20 +114,12 @@ impl Gpu {
         let sound = formats
             .iter()
             .all(|&format| plain(format) || self.passes(Check::Conversions(format.into())));
-        if sound {
-            self.target
-        } else {
-            self.target.without_conversions()
-        }
+        if sound { self.target } else { self.target.without_conversions() }
     }
 
     /// Whether a plan's matrix instruction can be relied on.
     pub(super) fn trusts(&self, plan: &TensorPlan, x: OperandType, w: OperandType) -> bool {
-        let (x, w) = if plan.decodes() {
-            (plan.mma.x, plan.mma.w)
-        } else {
-            (x.format, w.format)
-        };
+        let (x, w) = if plan.decodes() { (plan.mma.x, plan.mma.w) } else { (x.format, w.format) };
         self.passes(Check::Product(x.into(), w.into()))
     }
 
@@ -172,10 +147,7 @@ mod tests {
 
     fn checked_model(target: Target) -> Gpu {
         let device = Device::parse("wgpu").unwrap();
-        Gpu {
-            verdicts: Some(Arc::default()),
-            ..device.gpu().unwrap().modelling(target)
-        }
+        Gpu { verdicts: Some(Arc::default()), ..device.gpu().unwrap().modelling(target) }
     }
 
     fn product_kernel(gpu: &Gpu) -> &'static str {
@@ -197,14 +169,8 @@ mod tests {
     fn instructions_that_fail_give_way_to_software() {
         let gpu = checked_model(Target::GFX1201);
         // An offline device fails every check, as a kernel that does not compile would.
-        let (broken, verdicts) = (
-            Device::offline(Target::GFX1201),
-            gpu.verdicts.as_ref().unwrap(),
-        );
-        for check in [
-            Check::Conversions(DType::E4M3),
-            Check::Product(DType::E4M3, DType::E4M3),
-        ] {
+        let (broken, verdicts) = (Device::offline(Target::GFX1201), gpu.verdicts.as_ref().unwrap());
+        for check in [Check::Conversions(DType::E4M3), Check::Product(DType::E4M3, DType::E4M3)] {
             assert!(!verdicts.passes(check, &broken, &Device::host()));
         }
         assert_eq!(product_kernel(&gpu), "tiled");

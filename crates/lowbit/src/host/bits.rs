@@ -47,18 +47,10 @@ pub(super) fn load(
             *out = map(field);
         }
     }
-    prefetch(
-        bytes,
-        (first + CHUNK) * bits as usize / 8,
-        out.len() * bits as usize / 8,
-    );
+    prefetch(bytes, (first + CHUNK) * bits as usize / 8, out.len() * bits as usize / 8);
     match bits {
-        32 => each(&bytes[first * 4..], out, |field| {
-            map(u32::from_le_bytes(field))
-        }),
-        16 => each(&bytes[first * 2..], out, |field| {
-            map(u16::from_le_bytes(field).into())
-        }),
+        32 => each(&bytes[first * 4..], out, |field| map(u32::from_le_bytes(field))),
+        16 => each(&bytes[first * 2..], out, |field| map(u16::from_le_bytes(field).into())),
         8 => each(&bytes[first..], out, |[field]| map(field.into())),
         _ => {
             // Unpacking starts from a whole byte, up to three codes early.
@@ -78,29 +70,19 @@ pub(super) fn load(
 pub(super) fn store(values: &[u32], bits: u32, out: &mut [u8], map: impl Fn(u32, u32) -> u32) {
     #[inline(always)]
     fn each<const N: usize>(values: &[u32], out: &mut [u8], map: impl Fn(u32, u32) -> [u8; N]) {
-        for (position, (out, &value)) in out
-            .as_chunks_mut::<N>()
-            .0
-            .iter_mut()
-            .zip(values)
-            .enumerate()
+        for (position, (out, &value)) in
+            out.as_chunks_mut::<N>().0.iter_mut().zip(values).enumerate()
         {
             *out = map(value, position as u32);
         }
     }
     match bits {
-        32 => each(values, out, |value, position| {
-            map(value, position).to_le_bytes()
-        }),
-        16 => each(values, out, |value, position| {
-            (map(value, position) as u16).to_le_bytes()
-        }),
+        32 => each(values, out, |value, position| map(value, position).to_le_bytes()),
+        16 => each(values, out, |value, position| (map(value, position) as u16).to_le_bytes()),
         8 => each(values, out, |value, position| [map(value, position) as u8]),
         _ => {
             let mut codes = [0; CHUNK];
-            each(values, &mut codes, |value, position| {
-                [map(value, position) as u8]
-            });
+            each(values, &mut codes, |value, position| [map(value, position) as u8]);
             pack(&codes[..values.len()], bits, out);
         }
     }
@@ -119,12 +101,7 @@ fn unpack(bytes: &[u8], bits: u32, codes: &mut [u8]) {
     } else {
         let quads = codes.as_chunks_mut::<4>().0;
         for (quad, &[a, b, c]) in quads.iter_mut().zip(bytes.as_chunks::<3>().0) {
-            *quad = [
-                a & 0x3F,
-                (a >> 6 | b << 2) & 0x3F,
-                (b >> 4 | c << 4) & 0x3F,
-                c >> 2,
-            ];
+            *quad = [a & 0x3F, (a >> 6 | b << 2) & 0x3F, (b >> 4 | c << 4) & 0x3F, c >> 2];
         }
         4 * quads.len()
     };
@@ -148,10 +125,7 @@ fn pack(codes: &[u8], bits: u32, bytes: &mut [u8]) {
             *triple = [a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2];
         }
     }
-    let last = rest
-        .iter()
-        .rev()
-        .fold(0u32, |word, &code| word << bits | u32::from(code));
+    let last = rest.iter().rev().fold(0u32, |word, &code| word << bits | u32::from(code));
     let len = (rest.len() * bits as usize).div_ceil(8);
     tail[..len].copy_from_slice(&last.to_le_bytes()[..len]);
 }

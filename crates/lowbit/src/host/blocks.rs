@@ -90,9 +90,7 @@ impl Step<&mut u32> for RaiseAmax {
             largest = simd.max_u32s(largest, simd.and_u32s(*vector, simd.splat_u32s(MAGNITUDE)));
         }
         *amax = simd
-            .reduce_max_f32s(pulp::cast(
-                simd.min_u32s(largest, simd.splat_u32s(INFINITY)),
-            ))
+            .reduce_max_f32s(pulp::cast(simd.min_u32s(largest, simd.splat_u32s(INFINITY))))
             .to_bits();
         for value in rest {
             *amax = (*value & MAGNITUDE).clamp(*amax, INFINITY);
@@ -102,30 +100,15 @@ impl Step<&mut u32> for RaiseAmax {
 
 /// Multiplies each block of `width` values by its scale.
 pub(super) fn multiply(values: &mut [u32], width: usize, scales: &[u32]) {
-    Arch::new().dispatch(Blocks {
-        values,
-        width,
-        partners: scales.iter(),
-        _step: Multiply,
-    });
+    Arch::new().dispatch(Blocks { values, width, partners: scales.iter(), _step: Multiply });
 }
 
 /// Divides each block of `width` values by its scale. A scale that is no divisor gives zeros.
 pub(super) fn divide(values: &mut [u32], width: usize, scales: &[u32]) {
-    Arch::new().dispatch(Blocks {
-        values,
-        width,
-        partners: scales.iter(),
-        _step: Divide,
-    });
+    Arch::new().dispatch(Blocks { values, width, partners: scales.iter(), _step: Divide });
 }
 
 /// Raises each amax to the largest magnitude of its block of `width` values. NaN counts as infinity.
 pub(super) fn raise_amax(values: &mut [u32], width: usize, amax: &mut [u32]) {
-    Arch::new().dispatch(Blocks {
-        values,
-        width,
-        partners: amax.iter_mut(),
-        _step: RaiseAmax,
-    });
+    Arch::new().dispatch(Blocks { values, width, partners: amax.iter_mut(), _step: RaiseAmax });
 }

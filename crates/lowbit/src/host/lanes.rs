@@ -49,9 +49,7 @@ pub(super) enum Encoding {
 
 impl Encoding {
     pub(super) fn new(overflow: Overflow, seed: Option<u64>) -> Self {
-        seed.map_or(Self::Nearest(overflow), |seed| {
-            Self::Stochastic(overflow, seed)
-        })
+        seed.map_or(Self::Nearest(overflow), |seed| Self::Stochastic(overflow, seed))
     }
 }
 
@@ -110,11 +108,7 @@ pub(super) fn encode(
 
 /// The largest magnitude, NaN above all.
 pub(super) fn amax(values: &[u32]) -> u32 {
-    vectorised!(
-        values
-            .iter()
-            .fold(0, |amax: u32, value| amax.max(value & codec::MAGNITUDE))
-    )
+    vectorised!(values.iter().fold(0, |amax: u32, value| amax.max(value & codec::MAGNITUDE)))
 }
 
 /// Replaces each block's amax by the code of its scale.
@@ -147,8 +141,10 @@ pub(super) fn apply_global(scales: &mut [u32], global: u32, convention: Global) 
 
 /// The largest finite magnitude.
 pub(super) fn finite_amax(values: &[u32]) -> u32 {
-    let key = vectorised!(values.iter().fold(scale::finite_key(0), |key, &value| {
-        key.max(scale::finite_key(value))
-    }));
+    let key = vectorised!(
+        values
+            .iter()
+            .fold(scale::finite_key(0), |key, &value| { key.max(scale::finite_key(value)) })
+    );
     scale::magnitude_of_key(key)
 }

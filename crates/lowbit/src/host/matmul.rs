@@ -21,17 +21,15 @@ const RESIDENT: usize = 1 << 17;
 
 struct Side<'a> {
     factor: &'a Factor,
-    codes: Reader<'a>,
-    inner: Option<ScaleReader<'a>>,
-    outer: Option<ScaleReader<'a>>,
+    codes: Reader,
+    inner: Option<ScaleReader>,
+    outer: Option<ScaleReader>,
 }
 
 impl<'a> Side<'a> {
     fn new(factor: &'a Factor) -> Self {
-        let reader = |scaling: &'a Option<_>| {
-            scaling
-                .as_ref()
-                .map(|scaling| ScaleReader::new(scaling, &factor.codes))
+        let reader = |scaling: &Option<_>| {
+            scaling.as_ref().map(|scaling| ScaleReader::new(scaling, &factor.codes))
         };
         Self {
             factor,
@@ -46,17 +44,13 @@ impl<'a> Side<'a> {
         let (inside, padding) =
             out.split_at_mut(out.len().min(self.factor.codes.layout().cols() - col));
         self.codes.values(row, col, inside);
-        self.inner
-            .iter()
-            .for_each(|scales| scales.apply(row, col, inside));
+        self.inner.iter().for_each(|scales| scales.apply(row, col, inside));
         padding.fill(0);
     }
 
     fn outer_scale(&self, row: usize) -> f32 {
         let mut scale = [1.0f32.to_bits()];
-        self.outer
-            .iter()
-            .for_each(|scales| scales.read(row, 0, &mut scale));
+        self.outer.iter().for_each(|scales| scales.read(row, 0, &mut scale));
         f32::from_bits(scale[0])
     }
 }
@@ -75,17 +69,14 @@ struct Job<'a> {
     work: &'a MatmulWork,
     x: Side<'a>,
     w: Side<'a>,
-    addends: Vec<(Reader<'a>, f32)>,
+    addends: Vec<(Reader, f32)>,
     /// K, in whole vectors.
     k: usize,
 }
 
 pub(super) fn matmul(work: &MatmulWork) -> Result<Buffer> {
-    let addends = work
-        .addends
-        .iter()
-        .map(|(tensor, factor)| (Reader::new(tensor), *factor))
-        .collect();
+    let addends =
+        work.addends.iter().map(|(tensor, factor)| (Reader::new(tensor), *factor)).collect();
     let job = Job {
         work,
         x: Side::new(&work.x),
@@ -97,13 +88,10 @@ pub(super) fn matmul(work: &MatmulWork) -> Result<Buffer> {
     let mut output = Memory::new((work.batches * work.m).saturating_mul(row_bytes))?;
     // Long rows make shorter panels, to bound the memory that each thread takes.
     let height = (16 * RESIDENT / job.k).clamp(4, TILE.0);
-    output
-        .par_chunks_mut(work.m * row_bytes)
-        .enumerate()
-        .try_for_each(|(batch, output)| {
-            let panels = output.par_chunks_mut(height * row_bytes).enumerate();
-            panels.try_for_each(|(panel, output)| job.panel(batch, panel * height, output))
-        })?;
+    output.par_chunks_mut(work.m * row_bytes).enumerate().try_for_each(|(batch, output)| {
+        let panels = output.par_chunks_mut(height * row_bytes).enumerate();
+        panels.try_for_each(|(panel, output)| job.panel(batch, panel * height, output))
+    })?;
     Ok(output.into())
 }
 
@@ -112,29 +100,21 @@ impl Job<'_> {
     fn panel(&self, batch: usize, top: usize, output: &mut [u8]) -> Result<()> {
         let work = self.work;
         let row_bytes = packed_size(work.pitch(), work.output);
-        let (height, x_first) = (
-            output.len() / row_bytes,
-            locate(&work.x.batches, batch) + top,
-        );
+        let (height, x_first) = (output.len() / row_bytes, locate(&work.x.batches, batch) + top);
         // One more vector keeps rows of a power of two from sharing cache sets.
         let pitch = self.k + LANES;
         let mut memory = Memory::new(4 * (height * pitch + LANES))?;
         let decoded: &mut [u32] = bytemuck::cast_slice_mut(&mut memory);
         let skip = decoded.as_ptr().align_offset(4 * LANES).min(LANES);
         let decoded = &mut decoded[skip..][..height * pitch];
-        decoded
-            .par_chunks_mut(pitch)
-            .with_min_len(TASK.div_ceil(pitch))
-            .enumerate()
-            .for_each(|(row, out)| {
+        decoded.par_chunks_mut(pitch).with_min_len(TASK.div_ceil(pitch)).enumerate().for_each(
+            |(row, out)| {
                 for (chunk, out) in out[..self.k].chunks_mut(CHUNK).enumerate() {
                     self.x.values(x_first + row, chunk * CHUNK, out);
                 }
-            });
-        let rows = Rows {
-            values: bytemuck::cast_slice(decoded),
-            pitch,
-        };
+            },
+        );
+        let rows = Rows { values: bytemuck::cast_slice(decoded), pitch };
         let panel = Panel {
             rows,
             height,
@@ -143,27 +123,21 @@ impl Job<'_> {
             w_first: locate(&work.w.batches, batch),
         };
 
-        let mut tiles: Vec<Vec<&mut [u8]>> = (0..work.n.div_ceil(TILE.1))
-            .map(|_| Vec::with_capacity(height))
-            .collect();
+        let mut tiles: Vec<Vec<&mut [u8]>> =
+            (0..work.n.div_ceil(TILE.1)).map(|_| Vec::with_capacity(height)).collect();
         for row in output.chunks_mut(row_bytes) {
-            for (tile, piece) in tiles
-                .iter_mut()
-                .zip(row.chunks_mut(packed_size(TILE.1, work.output)))
+            for (tile, piece) in
+                tiles.iter_mut().zip(row.chunks_mut(packed_size(TILE.1, work.output)))
             {
                 tile.push(piece);
             }
         }
         let per_task = (8 * TASK).div_ceil(height * TILE.1 * self.k);
-        tiles
-            .into_par_iter()
-            .enumerate()
-            .with_min_len(per_task)
-            .for_each(|(tile, output)| {
-                let left = tile * TILE.1;
-                let width = TILE.1.min(work.n - left);
-                self.finish(&panel, left, width, &self.sums(&panel, left, width), output);
-            });
+        tiles.into_par_iter().enumerate().with_min_len(per_task).for_each(|(tile, output)| {
+            let left = tile * TILE.1;
+            let width = TILE.1.min(work.n - left);
+            self.finish(&panel, left, width, &self.sums(&panel, left, width), output);
+        });
         Ok(())
     }
 
@@ -179,13 +153,9 @@ impl Job<'_> {
                 for col in (start..self.k.min(start + span)).step_by(CHUNK) {
                     let len = CHUNK.min(self.k - col);
                     for (row, out) in (group * WEIGHT_ROWS..width).zip(&mut weights.0) {
-                        self.w
-                            .values(panel.w_first + left + row, col, &mut out[..len]);
+                        self.w.values(panel.w_first + left + row, col, &mut out[..len]);
                     }
-                    let x = Rows {
-                        values: &panel.rows.values[col..],
-                        ..panel.rows
-                    };
+                    let x = Rows { values: &panel.rows.values[col..], ..panel.rows };
                     let w = Rows {
                         values: bytemuck::cast_slice(weights.0.as_flattened()),
                         pitch: CHUNK + LANES,
@@ -206,16 +176,12 @@ impl Job<'_> {
         sums: &[[f32; WEIGHT_ROWS]],
         output: Vec<&mut [u8]>,
     ) {
-        let w_scales: Vec<_> = (0..width)
-            .map(|col| self.w.outer_scale(panel.w_first + left + col))
-            .collect();
+        let w_scales: Vec<_> =
+            (0..width).map(|col| self.w.outer_scale(panel.w_first + left + col)).collect();
         let format = self.work.output.format().unwrap_or(Format::F32);
         let (mut values, mut added) = ([0.0; TILE.1], Lanes::new());
         for (row, output) in output.into_iter().enumerate() {
-            let (values, x_scale) = (
-                &mut values[..width],
-                self.x.outer_scale(panel.x_first + row),
-            );
+            let (values, x_scale) = (&mut values[..width], self.x.outer_scale(panel.x_first + row));
             for (col, (value, w_scale)) in values.iter_mut().zip(&w_scales).enumerate() {
                 *value = sums[col / WEIGHT_ROWS * panel.height + row][col % WEIGHT_ROWS]
                     * w_scale

@@ -1,7 +1,7 @@
 //! The host's buffers.
 
 use crate::backend::Buffer;
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result};
 use memmap2::MmapMut;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, PoisonError};
@@ -29,28 +29,17 @@ enum Storage {
 impl Memory {
     pub(super) fn new(len: usize) -> Result<Self> {
         if len < LARGE {
-            return Ok(Self {
-                storage: Storage::Heap(vec![0; len.div_ceil(4)]),
-                len,
-            });
+            return Ok(Self { storage: Storage::Heap(vec![0; len.div_ceil(4)]), len });
         }
         let size = len.checked_next_multiple_of(HUGE_PAGE).unwrap_or(len);
         let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
-        let reused = pool
-            .iter()
-            .rposition(|map| map.len() == size)
-            .map(|index| pool.remove(index));
+        let reused = pool.iter().rposition(|map| map.len() == size).map(|index| pool.remove(index));
         drop(pool);
-        let map = reused
-            .map_or_else(|| map(size), Ok)
-            .map_err(|error| Error::Device {
-                device: "host".into(),
-                message: format!("cannot allocate {len} bytes: {error}"),
-            })?;
-        Ok(Self {
-            storage: Storage::Mapped(map),
-            len,
-        })
+        let map = reused.map_or_else(|| map(size), Ok).map_err(|error| Error::Device {
+            device: "host".into(),
+            message: format!("cannot allocate {len} bytes: {error}"),
+        })?;
+        Ok(Self { storage: Storage::Mapped(map), len })
     }
 
     pub(super) fn of(bytes: &[u8]) -> Result<Self> {
@@ -111,13 +100,6 @@ impl From<Memory> for Buffer {
 }
 
 /// The bytes of a buffer that the host made.
-pub(super) fn buffer_bytes(buffer: &Buffer) -> &[u8] {
-    buffer
-        .memory::<Memory>()
-        .expect("operands were checked to be on the host")
-}
-
-/// The whole buffer of a tensor on the host.
-pub(super) fn bytes(tensor: &Tensor) -> &[u8] {
-    buffer_bytes(tensor.buffer())
+pub(super) fn bytes(buffer: &Buffer) -> &[u8] {
+    buffer.memory::<Memory>().expect("operands were checked to be on the host")
 }

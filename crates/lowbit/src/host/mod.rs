@@ -1,6 +1,7 @@
 //! The host backend: the shared codec and scale rules, vectorised and threaded. It runs on the
 //! current rayon pool.
 
+mod bands;
 pub(crate) mod bits;
 mod blocks;
 mod cast;
@@ -10,6 +11,7 @@ mod matmul;
 mod memory;
 mod quantize;
 mod reader;
+mod transpose;
 
 use crate::Result;
 use crate::backend::*;
@@ -82,7 +84,7 @@ impl Backend for Host {
     }
 
     fn read(&self, buffer: &Buffer, len: usize, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
-        visit(&memory::buffer_bytes(buffer)[..len]);
+        visit(&memory::bytes(buffer)[..len]);
         Ok(())
     }
 
@@ -98,14 +100,20 @@ impl Backend for Host {
         quantize::quantize(work)
     }
 
+    fn quantize_both(
+        &self,
+        rows: &QuantizeWork,
+        columns: &QuantizeWork,
+    ) -> Result<[QuantizeBuffers; 2]> {
+        quantize::quantize_both(rows, columns)
+    }
+
     fn matmul(&self, work: &MatmulWork) -> Result<Buffer> {
         matmul::matmul(work)
     }
 
     fn matmul_path(&self, work: &MatmulWork) -> Result<MatmulPath> {
-        let decodes = [&work.x, &work.w]
-            .iter()
-            .any(|factor| factor.codes.dtype().bits() < 32);
+        let decodes = [&work.x, &work.w].iter().any(|factor| factor.codes.dtype().bits() < 32);
         Ok(MatmulPath {
             kernel: "host",
             instruction: self.info.products[0].clone(),

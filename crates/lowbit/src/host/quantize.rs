@@ -1,294 +1,233 @@
-//! Quantizing on the host. Each task takes its blocks' amax and then encodes them while they are
-//! still in cache.
+//! Quantizing on the host: how the work is dealt out to threads.
 
-use super::bits::CHUNK;
-use super::lanes::{self, Encoding};
+use super::TASK;
+use super::bands::{Band, Job, Scratch, Source, cut};
+use super::lanes;
 use super::memory::Memory;
-use super::reader::{Reader, ScaleReader, block_width};
-use super::{Lanes, TASK, blocks};
+use super::reader::{Reader, ScaleReader};
+use super::transpose::Transposed;
 use crate::Result;
-use crate::backend::{QuantizeBuffers, QuantizeWork};
+use crate::backend::{Buffer, QuantizeBuffers, QuantizeWork};
 use crate::tensor::packed_size;
 use lowbit_formats::scale::{global_scale, scale_code};
-use lowbit_formats::{Block, Overflow, codec, exact::Floats};
+use lowbit_formats::{Block, codec, exact::Floats};
 use rayon::prelude::*;
-use std::ops::Range;
 
-/// Whole blocks: some rows, and either all their padded columns or a span of a single row.
-struct Band {
-    rows: Range<usize>,
-    cols: Range<usize>,
+/// The rows and columns, as they lie in memory, of a tile that is quantized down its columns.
+const TILE: (usize, usize) = (128, 512);
+
+/// A task's rows of codes, and its rows of scales.
+type Pieces<'a> = (Vec<&'a mut [u8]>, Vec<&'a mut [u8]>);
+
+/// The buffers of one quantization, while they are written.
+struct Outputs {
+    codes: Memory,
+    /// Empty, unless each block's scale is computed.
+    scales: Memory,
 }
 
-/// Where a band's scales come from.
-enum Source<'a> {
-    Given(ScaleReader<'a>),
-    /// The one scale of the whole tensor.
-    Fixed(u32),
-    /// Each block's amax, and the whole-tensor scale.
-    Computed(u32),
-}
-
-struct Job<'a> {
-    work: &'a QuantizeWork<'a>,
-    reader: Reader<'a>,
-    width: usize,
+fn scalar(bits: u32) -> Result<Buffer> {
+    Memory::of(&bits.to_le_bytes()).map(Into::into)
 }
 
 pub(super) fn quantize(work: &QuantizeWork) -> Result<QuantizeBuffers> {
-    let (scheme, layout) = (work.scheme, work.input.layout());
-    let job = Job {
-        work,
-        reader: Reader::new(work.input),
-        width: block_width(scheme.block()),
-    };
-    let scalar = |bits: u32| Memory::of(&bits.to_le_bytes()).map(Into::into);
-    let tasks = job.tasks();
-
-    let (mut scales, mut global) = (None, None);
-    let source = if let Some(given) = work.given {
-        Source::Given(ScaleReader::new(given, work.input))
-    } else if scheme.block() == Block::Tensor {
-        let scale = scale_code(
-            job.amax(&tasks, lanes::amax),
-            codec::ONE,
-            scheme,
-            Floats::Ieee,
-        );
-        scales = Some(scalar(scale)?);
-        Source::Fixed(scale)
-    } else if scheme.global().is_some() {
-        let scale = global_scale(job.amax(&tasks, lanes::finite_amax), scheme, Floats::Ieee);
-        global = Some(scalar(scale)?);
-        Source::Computed(scale)
+    let job = Job::new(work);
+    // Memory that is not there is refused before any pass over the input.
+    let mut outputs = job.outputs()?;
+    let source = job.source();
+    let amax = if work.runs_down_columns() {
+        let reader = Reader::new(&work.input.transpose()?);
+        let tiles = job.tiles((TILE.1, TILE.0), &mut outputs);
+        tiles
+            .into_par_iter()
+            .map(|(tile, pieces)| job.run_transposed(&tile, &reader, &source, pieces))
+            .max()
     } else {
-        Source::Computed(codec::ONE)
-    };
-
-    let code_bytes = |band: &Band| packed_size(band.rows.len() * band.cols.len(), scheme.element());
-    let stores = matches!(source, Source::Computed(_));
-    let scale_bytes = |band: &Band| {
-        if stores {
-            packed_size(job.blocks(band), scheme.scale_dtype())
-        } else {
-            0
-        }
-    };
-    let mut codes = Memory::new(packed_size(layout.rows() * work.pitch, scheme.element()))?;
-    let mut stored = Memory::new(
-        tasks
-            .par_iter()
-            .map(|task| {
-                job.bands(task)
-                    .map(|band| scale_bytes(&band))
-                    .sum::<usize>()
-            })
-            .sum(),
-    )?;
-
-    let (mut codes_left, mut stored_left) = (&mut codes[..], &mut stored[..]);
-    let outputs: Vec<_> = tasks
-        .iter()
-        .map(|task| {
+        let tasks = job.tasks();
+        let (mut codes, mut scales) = (&mut outputs.codes[..], &mut outputs.scales[..]);
+        let mut take = |task: &Band| {
+            let (code_bytes, scale_bytes) = job.row_bytes(task.cols.len());
+            let bands = task.rows.len().div_ceil(job.block_height());
+            let scales = scales.split_off_mut(..bands * scale_bytes).unwrap_or_default();
             (
-                task,
-                take(&mut codes_left, code_bytes(task)),
-                take(
-                    &mut stored_left,
-                    job.bands(task).map(|band| scale_bytes(&band)).sum(),
-                ),
+                codes
+                    .split_off_mut(..task.rows.len() * code_bytes)
+                    .unwrap_or_default()
+                    .chunks_mut(code_bytes),
+                scales.chunks_mut(scale_bytes),
             )
-        })
-        .collect();
-    let largest = outputs
-        .into_par_iter()
-        .map(|(task, mut codes, mut stored)| {
-            let (mut values, mut scales) = (Lanes::new(), Vec::new());
-            let each = job.bands(task).map(|band| {
-                job.scales(
-                    &band,
-                    &source,
-                    &mut values,
-                    &mut scales,
-                    take(&mut stored, scale_bytes(&band)),
-                );
-                job.encode(
-                    &band,
-                    &scales,
-                    &mut values,
-                    take(&mut codes, code_bytes(&band)),
-                )
-            });
-            each.max().unwrap_or(0)
-        });
-    let largest = largest.max().unwrap_or(0);
-
-    Ok(QuantizeBuffers {
-        codes: codes.into(),
-        scales: if stores { Some(stored.into()) } else { scales },
-        global,
-        amax: work.amax.then(|| scalar(largest)).transpose()?,
-    })
+        };
+        let tasks: Vec<_> = tasks.iter().map(|task| (task, take(task))).collect();
+        tasks
+            .into_par_iter()
+            .map(|(task, (codes, scales))| job.run(task, &job.fetch(), &source, codes, scales))
+            .max()
+    };
+    job.finish(&source, outputs, amax.unwrap_or(0))
 }
 
-fn take<'a>(bytes: &mut &'a mut [u8], len: usize) -> &'a mut [u8] {
-    bytes
-        .split_off_mut(..len)
-        .expect("the output was sized for all bands")
-}
-
-/// `range`, cut every `step`.
-fn cut(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    range
-        .clone()
-        .step_by(step)
-        .map(move |start| start..range.end.min(start.saturating_add(step)))
+/// Quantizes each tile along its rows, and then down its columns while it is in cache.
+pub(super) fn quantize_both(
+    rows: &QuantizeWork,
+    columns: &QuantizeWork,
+) -> Result<[QuantizeBuffers; 2]> {
+    let (rows, columns) = (Job::new(rows), Job::new(columns));
+    let (mut first, mut second) = (rows.outputs()?, columns.outputs()?);
+    let source = rows.source();
+    let along = rows.tiles(TILE, &mut first);
+    let mut down = columns.tiles((TILE.1, TILE.0), &mut second);
+    let height = columns.work.input.layout().height();
+    down.sort_by_key(|(tile, _)| (tile.rows.start / height, tile.cols.start, tile.rows.start));
+    along.into_par_iter().zip(down).for_each(|((tile, (codes, scales)), (twin, pieces))| {
+        rows.run(&tile, &rows.fetch(), &source, codes.into_iter(), scales.into_iter());
+        columns.run_transposed(&twin, &rows.reader, &source, pieces);
+    });
+    Ok([rows.finish(&source, first, 0)?, columns.finish(&source, second, 0)?])
 }
 
 impl Job<'_> {
-    fn block_height(&self) -> usize {
-        match self.work.scheme.block() {
-            Block::Tile { rows, .. } => rows as usize,
-            Block::Tensor | Block::Row => 1,
-        }
-    }
-
-    /// The pieces that threads take, in the order of the output.
-    fn tasks(&self) -> Vec<Band> {
-        let (layout, pitch) = (self.work.input.layout(), self.work.pitch);
-        let block_height = self.block_height();
-        let height = if block_height == 1 {
-            layout.rows()
-        } else {
-            layout.height()
-        };
-        let span = if block_height == 1 && self.work.scheme.block() != Block::Row {
-            TASK
-        } else {
-            pitch
-        };
-        let rows = cut(0..layout.rows(), height)
-            .flat_map(|matrix| cut(matrix, (TASK / pitch).max(1).next_multiple_of(block_height)));
-        rows.flat_map(|rows| {
-            cut(0..pitch, span).map(move |cols| Band {
-                rows: rows.clone(),
-                cols,
-            })
-        })
-        .collect()
-    }
-
-    /// A task's rows of blocks.
-    fn bands(&self, task: &Band) -> impl Iterator<Item = Band> {
-        cut(task.rows.clone(), self.block_height()).map(|rows| Band {
-            rows,
-            cols: task.cols.clone(),
-        })
-    }
-
-    fn blocks(&self, band: &Band) -> usize {
-        band.cols.len().div_ceil(self.width)
-    }
-
-    /// Shows `visit` each chunk of a band, zero-padded, with its row and column.
-    fn chunks(
-        &self,
-        band: &Band,
-        values: &mut Lanes,
-        mut visit: impl FnMut(usize, usize, &mut [u32]),
-    ) {
-        let cols = self.work.input.layout().cols();
-        for row in band.rows.clone() {
-            for chunk in cut(band.cols.clone(), CHUNK) {
-                let values = &mut values.0[..chunk.len()];
-                let (inside, padding) = values.split_at_mut(chunk.end.min(cols) - chunk.start);
-                self.reader.values(row, chunk.start, inside);
-                padding.fill(0);
-                visit(row, chunk.start, values);
+    fn source(&self) -> Source {
+        let scheme = self.work.scheme;
+        match self.work.given {
+            Some(given) => Source::Given(ScaleReader::new(given, self.work.input)),
+            None if scheme.block() == Block::Tensor => {
+                Source::Fixed(scale_code(self.amax(lanes::amax), codec::ONE, scheme, Floats::Ieee))
             }
+            None if scheme.global().is_some() => {
+                Source::Computed(global_scale(self.amax(lanes::finite_amax), scheme, Floats::Ieee))
+            }
+            None => Source::Computed(codec::ONE),
         }
     }
 
-    fn amax(&self, tasks: &[Band], of_chunk: impl Fn(&[u32]) -> u32 + Sync) -> u32 {
-        let each = tasks.par_iter().map(|task| {
+    /// A pass over the whole tensor, in the order of memory.
+    fn amax(&self, of_chunk: impl Fn(&[u32]) -> u32 + Sync) -> u32 {
+        let input = self.work.input.in_memory_order();
+        let (reader, cols) = (Reader::new(&input), input.layout().cols());
+        let tasks = cut(0..input.layout().rows(), (TASK / cols).max(1))
+            .flat_map(|rows| cut(0..cols, TASK).map(move |cols| Band { rows: rows.clone(), cols }));
+        let each = tasks.collect::<Vec<_>>().into_par_iter().map(|task| {
             let mut amax = 0;
-            self.chunks(task, &mut Lanes::new(), |_, _, values| {
-                amax = amax.max(of_chunk(values))
-            });
+            Scratch::new().chunks(
+                &task,
+                cols,
+                &|row, col, out| reader.values(row, col, out),
+                |_, _, values| amax = amax.max(of_chunk(values)),
+            );
             amax
         });
         each.max().unwrap_or(0)
     }
 
-    /// Sets `scales` to the f32 scale of each of a band's blocks, and writes computed ones' codes.
-    fn scales(
-        &self,
-        band: &Band,
-        source: &Source,
-        values: &mut Lanes,
-        scales: &mut Vec<u32>,
-        stored: &mut [u8],
-    ) {
-        let (scheme, width) = (self.work.scheme, self.width);
-        scales.clear();
-        scales.resize(self.blocks(band), 0);
-        match *source {
-            Source::Fixed(scale) => scales.fill(scale),
-            Source::Given(ref given) => {
-                let inside = (band.cols.end.min(self.work.input.layout().cols()) - band.cols.start)
-                    .div_ceil(width);
-                given.read(
-                    band.rows.start,
-                    band.cols.start / width,
-                    &mut scales[..inside],
-                );
-            }
-            Source::Computed(global) => {
-                self.chunks(band, values, |_, col, values| {
-                    blocks::raise_amax(
-                        values,
-                        width,
-                        &mut scales[(col - band.cols.start) / width..],
-                    )
-                });
-                lanes::scale_codes(scales, global, scheme);
-                for (scales, stored) in scales
-                    .chunks_mut(CHUNK)
-                    .zip(stored.chunks_mut(packed_size(CHUNK, scheme.scale_dtype())))
-                {
-                    lanes::encode(scales, scheme.scale_format(), Encoding::Raw, 0, stored);
-                    lanes::decode(stored, scheme.scale_format(), 0, 1, scales);
-                }
-                if let Some(convention) = scheme.global() {
-                    lanes::apply_global(scales, global, convention);
-                }
-            }
-        }
+    fn fetch(&self) -> impl Fn(usize, usize, &mut [u32]) {
+        |row, col, out| self.reader.values(row, col, out)
     }
 
-    /// Writes a band's codes. Gives its amax if that is wanted.
-    fn encode(&self, band: &Band, scales: &[u32], values: &mut Lanes, mut codes: &mut [u8]) -> u32 {
-        let (scheme, cols) = (self.work.scheme, self.work.input.layout().cols());
-        let encoding = Encoding::new(Overflow::Saturate, self.work.seed);
-        let mut largest = 0;
-        self.chunks(band, values, |row, col, values| {
-            if self.work.amax {
-                largest = largest.max(lanes::amax(values));
+    /// The bytes of so many columns of a row of codes, and of a row of scales.
+    fn row_bytes(&self, cols: usize) -> (usize, usize) {
+        let scheme = self.work.scheme;
+        (
+            packed_size(cols, scheme.element()),
+            packed_size(cols.div_ceil(self.width), scheme.scale_dtype()),
+        )
+    }
+
+    fn outputs(&self) -> Result<Outputs> {
+        let (layout, (code_bytes, scale_bytes)) =
+            (self.work.input.layout(), self.row_bytes(self.work.pitch));
+        let bands = layout.rows() / layout.height() * layout.height().div_ceil(self.block_height());
+        let computed = self.work.given.is_none() && self.work.scheme.block() != Block::Tensor;
+        let scales = Memory::new(if computed { bands * scale_bytes } else { 0 })?;
+        Ok(Outputs { codes: Memory::new(layout.rows() * code_bytes)?, scales })
+    }
+
+    fn finish(&self, source: &Source, outputs: Outputs, amax: u32) -> Result<QuantizeBuffers> {
+        let (scales, global) = match *source {
+            Source::Given(_) => (None, None),
+            Source::Fixed(scale) => (Some(scalar(scale)?), None),
+            Source::Computed(global) => (
+                Some(outputs.scales.into()),
+                self.work.scheme.global().map(|_| scalar(global)).transpose()?,
+            ),
+        };
+        let amax = self.work.amax.then(|| scalar(amax)).transpose()?;
+        Ok(QuantizeBuffers {
+            codes: outputs.codes.into(),
+            scales,
+            scale_pitch: self.work.pitch.div_ceil(self.width),
+            global,
+            amax,
+        })
+    }
+
+    /// Whole rows, or spans of one row, in the order of the output.
+    fn tasks(&self) -> Vec<Band> {
+        let (layout, pitch, block_height) =
+            (self.work.input.layout(), self.work.pitch, self.block_height());
+        let height = if block_height == 1 { layout.rows() } else { layout.height() };
+        let span =
+            if block_height == 1 && self.work.scheme.block() != Block::Row { TASK } else { pitch };
+        let rows = cut(0..layout.rows(), height)
+            .flat_map(|matrix| cut(matrix, (TASK / pitch).max(1).next_multiple_of(block_height)));
+        rows.flat_map(|rows| cut(0..pitch, span).map(move |cols| Band { rows: rows.clone(), cols }))
+            .collect()
+    }
+
+    /// Tiles of a shape in row-major order, each with its pieces of the outputs.
+    fn tiles<'b>(
+        &self,
+        (height, width): (usize, usize),
+        outputs: &'b mut Outputs,
+    ) -> Vec<(Band, Pieces<'b>)> {
+        let (layout, pitch) = (self.work.input.layout(), self.work.pitch);
+        let ((code_row, scale_row), (code_piece, scale_piece)) =
+            (self.row_bytes(pitch), self.row_bytes(width));
+        let (mut codes, mut scales) =
+            (outputs.codes.chunks_mut(code_row), outputs.scales.chunks_mut(scale_row));
+        let mut tiles: Vec<(Band, Pieces)> = Vec::new();
+        for rows in cut(0..layout.rows(), layout.height()).flat_map(|matrix| cut(matrix, height)) {
+            let first = tiles.len();
+            tiles.extend(
+                cut(0..pitch, width)
+                    .map(|cols| (Band { rows: rows.clone(), cols }, Pieces::default())),
+            );
+            for row in codes.by_ref().take(rows.len()) {
+                tiles[first..]
+                    .iter_mut()
+                    .zip(row.chunks_mut(code_piece))
+                    .for_each(|(tile, piece)| tile.1.0.push(piece));
             }
-            blocks::divide(
-                values,
-                self.width,
-                &scales[(col - band.cols.start) / self.width..],
-            );
-            let codes = take(&mut codes, packed_size(values.len(), scheme.element()));
-            lanes::encode(
-                values,
-                scheme.element_format(),
-                encoding,
-                row * cols + col,
-                codes,
-            );
-        });
-        largest
+            for row in scales.by_ref().take(rows.len().div_ceil(self.block_height())) {
+                tiles[first..]
+                    .iter_mut()
+                    .zip(row.chunks_mut(scale_piece))
+                    .for_each(|(tile, piece)| tile.1.1.push(piece));
+            }
+        }
+        tiles
+    }
+
+    /// Quantizes a tile, reading it through `reader`, which has the input's last axes swapped.
+    fn run_transposed(
+        &self,
+        tile: &Band,
+        reader: &Reader,
+        source: &Source,
+        (codes, scales): Pieces,
+    ) -> u32 {
+        let layout = self.work.input.layout();
+        let (matrix, top) = (tile.rows.start / layout.height(), tile.rows.start % layout.height());
+        let first = matrix * layout.cols();
+        let staged = Transposed::read(
+            reader,
+            first + tile.cols.start..first + tile.cols.end.min(layout.cols()),
+            top..top + tile.rows.len(),
+        );
+        let fetch = |row: usize, col: usize, out: &mut [u32]| {
+            out.copy_from_slice(
+                &staged.column(row - tile.rows.start)[col - tile.cols.start..][..out.len()],
+            )
+        };
+        self.run(tile, &fetch, source, codes.into_iter(), scales.into_iter())
     }
 }

@@ -4,25 +4,25 @@ use super::bits::CHUNK;
 use super::memory::bytes;
 use super::{blocks, lanes};
 use crate::Tensor;
-use crate::backend::Scaling;
+use crate::backend::{Buffer, Scaling};
 use crate::layout::locate;
 use lowbit_formats::{Block, Format, Global, codec};
 use lowbit_kernels::packing::RUN;
 
 /// A tensor as rows. Floats are read as the bits of an f32.
-pub(super) struct Reader<'a> {
-    bytes: &'a [u8],
+pub(super) struct Reader {
+    buffer: Buffer,
     format: Format,
     offset: usize,
     row_axes: Vec<(usize, usize)>,
     col_stride: usize,
 }
 
-impl<'a> Reader<'a> {
-    pub(super) fn new(tensor: &'a Tensor) -> Self {
+impl Reader {
+    pub(super) fn new(tensor: &Tensor) -> Self {
         let layout = tensor.layout();
         Self {
-            bytes: bytes(tensor),
+            buffer: tensor.buffer().clone(),
             format: tensor.format(),
             offset: layout.offset(),
             row_axes: layout.row_axes(),
@@ -36,29 +36,17 @@ impl<'a> Reader<'a> {
 
     /// Fills `out`, of at most [`CHUNK`], with the values of a row from `col` on.
     pub(super) fn values(&self, row: usize, col: usize, out: &mut [u32]) {
-        lanes::decode(
-            self.bytes,
-            self.format,
-            self.index(row, col),
-            self.col_stride,
-            out,
-        );
+        lanes::decode(bytes(&self.buffer), self.format, self.index(row, col), self.col_stride, out);
     }
 
     /// The same, for codes as they are.
     pub(super) fn codes(&self, row: usize, col: usize, out: &mut [u32]) {
-        lanes::codes(
-            self.bytes,
-            self.format,
-            self.index(row, col),
-            self.col_stride,
-            out,
-        );
+        lanes::codes(bytes(&self.buffer), self.format, self.index(row, col), self.col_stride, out);
     }
 
     pub(super) fn value(&self, row: usize, col: usize) -> u32 {
         codec::decode(
-            super::bits::code(self.bytes, self.format.bits(), self.index(row, col)),
+            super::bits::code(bytes(&self.buffer), self.format.bits(), self.index(row, col)),
             self.format,
         )
     }
@@ -73,15 +61,15 @@ pub(super) fn block_width(block: Block) -> usize {
 }
 
 /// Scales, by the position of the values that they multiply.
-pub(super) struct ScaleReader<'a> {
-    stored: Reader<'a>,
+pub(super) struct ScaleReader {
+    stored: Reader,
     global: Option<(u32, Global)>,
     block: Block,
     height: usize,
 }
 
-impl<'a> ScaleReader<'a> {
-    pub(super) fn new(scaling: &'a Scaling, codes: &Tensor) -> Self {
+impl ScaleReader {
+    pub(super) fn new(scaling: &Scaling, codes: &Tensor) -> Self {
         let global = scaling
             .global
             .as_ref()

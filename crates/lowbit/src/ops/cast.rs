@@ -17,12 +17,7 @@ pub struct Cast<'a> {
 impl<'a> Cast<'a> {
     /// Rounds to nearest, ties to even, and saturates.
     pub fn new(input: &'a Tensor, to: DType) -> Self {
-        Self {
-            input,
-            to: to.unpacked(),
-            overflow: Overflow::Saturate,
-            seed: None,
-        }
+        Self { input, to: to.unpacked(), overflow: Overflow::Saturate, seed: None }
     }
 
     /// Chooses what overflow gives.
@@ -32,10 +27,7 @@ impl<'a> Cast<'a> {
 
     /// Rounds stochastically, by a function of `seed` and each value's row-major index.
     pub fn stochastic(self, seed: u64) -> Self {
-        Self {
-            seed: Some(seed),
-            ..self
-        }
+        Self { seed: Some(seed), ..self }
     }
 
     /// Casts, into a dense tensor.

@@ -18,19 +18,13 @@ pub struct Operand<'a> {
 
 impl<'a> From<&'a Tensor> for Operand<'a> {
     fn from(codes: &'a Tensor) -> Self {
-        Self {
-            codes,
-            scaling: None,
-        }
+        Self { codes, scaling: None }
     }
 }
 
 impl<'a> From<&'a Quantized> for Operand<'a> {
     fn from(quantized: &'a Quantized) -> Self {
-        Self {
-            codes: &quantized.codes,
-            scaling: Some(&quantized.scaling),
-        }
+        Self { codes: &quantized.codes, scaling: Some(&quantized.scaling) }
     }
 }
 
@@ -52,14 +46,7 @@ pub struct Matmul<'a> {
 impl<'a> Matmul<'a> {
     /// `A·Bᵀ`, in f32.
     pub fn new(a: impl Into<Operand<'a>>, b: impl Into<Operand<'a>>) -> Self {
-        Self {
-            a: a.into(),
-            b: b.into(),
-            alpha: 1.0,
-            c: None,
-            bias: None,
-            output: DType::F32,
-        }
+        Self { a: a.into(), b: b.into(), alpha: 1.0, c: None, bias: None, output: DType::F32 }
     }
 
     /// Multiplies the product by `alpha`.
@@ -69,18 +56,12 @@ impl<'a> Matmul<'a> {
 
     /// Adds `beta·C`, where C broadcasts to the result. With a `beta` of zero, C is not read.
     pub fn plus(self, beta: f32, c: &'a Tensor) -> Self {
-        Self {
-            c: Some((c, beta)),
-            ..self
-        }
+        Self { c: Some((c, beta)), ..self }
     }
 
     /// Adds a bias of shape `[N]` to every row.
     pub fn bias(self, bias: &'a Tensor) -> Self {
-        Self {
-            bias: Some(bias),
-            ..self
-        }
+        Self { bias: Some(bias), ..self }
     }
 
     /// Chooses the result's type: f32, f16 or bf16.
@@ -93,23 +74,15 @@ impl<'a> Matmul<'a> {
         let (work, shape) = self.work()?;
         let backend = self.a.codes.device().backend();
         let layout = Layout::pitched(shape, work.pitch())?;
-        let buffer = if layout.is_empty() {
-            backend.zeros(0)?
-        } else {
-            backend.matmul(&work)?
-        };
+        let buffer = if layout.is_empty() { backend.zeros(0)? } else { backend.matmul(&work)? };
         self.a.codes.sibling(buffer, self.output, layout)
     }
 
     /// The kernel and instruction that [`Matmul::run`] takes.
     pub fn path(&self) -> Result<MatmulPath> {
         let (work, _) = self.work()?;
-        let work = MatmulWork {
-            batches: work.batches.max(1),
-            m: work.m.max(1),
-            n: work.n.max(1),
-            ..work
-        };
+        let work =
+            MatmulWork { batches: work.batches.max(1), m: work.m.max(1), n: work.n.max(1), ..work };
         self.a.codes.device().backend().matmul_path(&work)
     }
 
@@ -120,29 +93,17 @@ impl<'a> Matmul<'a> {
         b.check_signed("B")?;
         a.check_beside(b)?;
         check_wide("the result of matmul", self.output)?;
-        let Shapes {
-            batch,
-            m,
-            n,
-            k,
-            result,
-        } = Shapes::of(a.shape(), b.shape())?;
+        let Shapes { batch, m, n, k, result } = Shapes::of(a.shape(), b.shape())?;
 
         if let Some(bias) = self.bias.filter(|bias| bias.shape() != [n]) {
-            return Err(shape_error!(
-                "the bias has shape {:?}, but N is {n}",
-                bias.shape()
-            ));
+            return Err(shape_error!("the bias has shape {:?}, but N is {n}", bias.shape()));
         }
         let mut addends = Vec::new();
         for (tensor, factor) in self.c.into_iter().chain(self.bias.map(|bias| (bias, 1.0))) {
             tensor.check_signed("C and the bias")?;
             a.check_beside(tensor)?;
             let spread = tensor.broadcast(&result).map_err(|_| {
-                shape_error!(
-                    "C has shape {:?}, but the result has {result:?}",
-                    tensor.shape()
-                )
+                shape_error!("C has shape {:?}, but the result has {result:?}", tensor.shape())
             })?;
             addends.extend((factor != 0.0).then_some((spread, factor)));
         }
@@ -150,24 +111,10 @@ impl<'a> Matmul<'a> {
         let (x, w) = (self.a.factor(&batch)?, self.b.factor(&batch)?);
         let batches = batch.iter().product::<usize>();
         // Against one matrix of weights, a batch of activations is one tall matrix.
-        let (batches, m) = if b.layout().rows() == n {
-            (1, batches * m)
-        } else {
-            (batches, m)
-        };
+        let (batches, m) = if b.layout().rows() == n { (1, batches * m) } else { (batches, m) };
         let k = if k == 0 { RUN } else { k };
         Ok((
-            MatmulWork {
-                x,
-                w,
-                batches,
-                m,
-                n,
-                k,
-                alpha: self.alpha,
-                addends,
-                output: self.output,
-            },
+            MatmulWork { x, w, batches, m, n, k, alpha: self.alpha, addends, output: self.output },
             result,
         ))
     }
@@ -190,14 +137,11 @@ impl Shapes {
         if k != b_k {
             return Err(refuse(&format!("their last axes, K, are {k} and {b_k}")));
         }
-        let (m, a_batch) = a_rows
-            .split_last()
-            .map_or((None, &[][..]), |(&m, batch)| (Some(m), batch));
+        let (m, a_batch) =
+            a_rows.split_last().map_or((None, &[][..]), |(&m, batch)| (Some(m), batch));
         let rank = a_batch.len().max(b_batch.len());
         let size = |batch: &[usize], axis: usize| {
-            (axis + batch.len())
-                .checked_sub(rank)
-                .map_or(1, |axis| batch[axis])
+            (axis + batch.len()).checked_sub(rank).map_or(1, |axis| batch[axis])
         };
         let broadcast = |axis| match (size(a_batch, axis), size(b_batch, axis)) {
             (1, other) | (other, 1) => Ok(other),
@@ -207,13 +151,7 @@ impl Shapes {
         let batch = (0..rank).map(broadcast).collect::<Result<Vec<_>>>()?;
         let result: Vec<_> = batch.iter().copied().chain(m).chain([*n]).collect();
         Layout::dense(result.clone())?;
-        Ok(Self {
-            batch,
-            m: m.unwrap_or(1),
-            n: *n,
-            k: *k,
-            result,
-        })
+        Ok(Self { batch, m: m.unwrap_or(1), n: *n, k: *k, result })
     }
 }
 
@@ -223,57 +161,31 @@ impl Operand<'_> {
         // The layout of row numbers: broadcasting it says where each batch's rows start.
         let rows = Layout::dense([&shape[..shape.len().saturating_sub(2)], &[height]].concat())?;
         let rows = rows.broadcast(&[batch, &[height]].concat())?;
-        let batches = merge(
-            batch
-                .iter()
-                .copied()
-                .zip(rows.strides().iter().copied())
-                .rev(),
-        );
+        let batches = merge(batch.iter().copied().zip(rows.strides().iter().copied()).rev());
 
         if self.codes.layout().cols() == 0 {
             // An empty sum is a sum of zeros.
             let zeros = self.codes.device().zeros(DType::F32, [RUN])?;
             let codes = zeros.broadcast(&[self.codes.layout().rows(), RUN])?;
-            return Ok(Factor {
-                codes,
-                inner: None,
-                outer: None,
-                batches,
-            });
+            return Ok(Factor { codes, inner: None, outer: None, batches });
         }
         let (inner, outer) = match self.scaling {
-            Some(
-                scaling @ Scaling {
-                    block: Block::Tile { .. },
-                    ..
-                },
-            ) => (
-                Some(Scaling {
-                    global: None,
-                    ..scaling.clone()
-                }),
+            Some(scaling @ Scaling { block: Block::Tile { .. }, .. }) => (
+                Some(Scaling { global: None, ..scaling.clone() }),
                 scaling.global.as_ref().map(global_as_scaling).transpose()?,
             ),
             scaling => (None, scaling.cloned()),
         };
-        Ok(Factor {
-            codes: self.codes.aligned()?,
-            inner,
-            outer,
-            batches,
-        })
+        Ok(Factor { codes: self.codes.aligned()?, inner, outer, batches })
     }
 }
 
 /// A whole-tensor scale as the scaling of a whole-tensor block.
 fn global_as_scaling((global, convention): &(Tensor, Global)) -> Result<Scaling, Error> {
     Ok(match convention {
-        Global::Multiplies => Scaling {
-            scales: global.clone(),
-            block: Block::Tensor,
-            global: None,
-        },
+        Global::Multiplies => {
+            Scaling { scales: global.clone(), block: Block::Tensor, global: None }
+        }
         Global::Divides => {
             let one = global.device().tensor(&[1.0f32], [])?;
             Scaling {

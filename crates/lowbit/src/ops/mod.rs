@@ -3,6 +3,7 @@
 mod cast;
 mod matmul;
 mod quantize;
+mod transcode;
 
 pub use cast::Cast;
 pub use matmul::{Matmul, Operand};
@@ -15,10 +16,6 @@ use lowbit_formats::DType;
 pub(crate) fn check_wide(role: &'static str, dtype: DType) -> Result<()> {
     match dtype {
         DType::F32 | DType::F16 | DType::BF16 => Ok(()),
-        found => Err(Error::Type {
-            role,
-            expected: "f32, f16 or bf16",
-            found,
-        }),
+        found => Err(Error::Type { role, expected: "f32, f16 or bf16", found }),
     }
 }

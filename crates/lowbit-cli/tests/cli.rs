@@ -1,0 +1,243 @@
+//! The command line, run as a user would.
+
+use serde_json::{Value, json};
+use std::path::Path;
+use std::process::{Command, Output};
+
+fn lowbit(folder: &Path, arguments: &str) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_lowbit"));
+    command
+        .current_dir(folder)
+        .env_remove("LOWBIT_DEVICE")
+        .args(arguments.split(' '))
+        .output()
+        .unwrap()
+}
+
+#[track_caller]
+fn succeeds(folder: &Path, arguments: &str) -> String {
+    let output = lowbit(folder, arguments);
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+fn report(folder: &Path, arguments: &str) -> Value {
+    serde_json::from_str(&succeeds(folder, &format!("{arguments} --json"))).unwrap()
+}
+
+#[track_caller]
+fn fails(folder: &Path, arguments: &str, cause: &str) {
+    let output = lowbit(folder, arguments);
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(matches!(output.status.code(), Some(1 | 2)), "{message}");
+    assert!(message.contains(cause) && message.lines().count() == 1, "{message}");
+}
+
+/// A file of (name, type, shape, bytes), laid out by hand.
+fn file(tensors: &[(&str, &str, &[usize], Vec<u8>)]) -> Vec<u8> {
+    let (mut header, mut data) = (json!({"__metadata__": {"format": "pt"}}), Vec::new());
+    for (name, dtype, shape, bytes) in tensors {
+        header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [data.len(), data.len() + bytes.len()]});
+        data.extend(bytes);
+    }
+    let header = header.to_string();
+    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
+}
+
+/// The header of a file, and the bytes of one tensor.
+fn read(path: &Path, name: &str) -> (Value, Vec<u8>) {
+    let bytes = std::fs::read(path).unwrap();
+    let (header, data) =
+        bytes[8..].split_at(u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize);
+    let header: Value = serde_json::from_slice(header).unwrap();
+    let offset = |end: usize| header[name]["data_offsets"][end].as_u64().unwrap() as usize;
+    (header.clone(), data[offset(0)..offset(1)].to_vec())
+}
+
+fn singles(values: impl IntoIterator<Item = f32>) -> Vec<u8> {
+    values.into_iter().flat_map(f32::to_le_bytes).collect()
+}
+
+/// A folder that holds `in.safetensors`.
+fn folder() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let tensors = [
+        ("ids", "I8", &[3][..], vec![1, 2, 3]),
+        ("odd\n\u{1b}[1m", "F32", &[2, 2], singles([1.0, -500.0, f32::NAN, 6.0])),
+        (
+            "double",
+            "F64",
+            &[2],
+            [1.0625 + 2f64.powi(-40), 1e300].into_iter().flat_map(f64::to_le_bytes).collect(),
+        ),
+        ("embed.weight", "F32", &[50, 100], singles((0..5000).map(|i| i as f32))),
+        ("layer.weight", "F32", &[24, 100], singles((0..2400).map(|i| (i as f32).sin()))),
+        ("empty", "BF16", &[0, 4], vec![]),
+    ];
+    std::fs::write(folder.path().join("in.safetensors"), file(&tensors)).unwrap();
+    folder
+}
+
+#[test]
+fn compare_measures_the_largest_layer_in_every_scheme() {
+    let folder = folder();
+    let report = report(folder.path(), "compare in.safetensors --device host");
+    assert_eq!(
+        (&report["layer"], &report["n"], &report["k"]),
+        (&json!("layer.weight"), &json!(24), &json!(100))
+    );
+    let rows = report["rows"].as_array().unwrap();
+    let column = |scheme: &str, name: &str| {
+        rows.iter().find(|row| row["scheme"] == scheme).unwrap()[name].as_f64().unwrap()
+    };
+    assert_eq!(
+        (rows.len(), column("f32", "weight_error"), column("fp8-row", "bytes")),
+        (9, 0.0, 2496.0)
+    );
+    assert!(
+        (0.01..0.04).contains(&column("fp8-row", "output_error"))
+            && (0.05..0.3).contains(&column("mxfp4", "output_error"))
+    );
+    assert!(
+        succeeds(folder.path(), "compare in.safetensors --device wgpu --rows 1")
+            .contains("streamed")
+    );
+}
+
+#[test]
+fn compare_needs_no_file_and_no_driver() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_lowbit"));
+    let output = command
+        .args(["compare", "--rows", "1"])
+        .env("VK_ICD_FILENAMES", "none")
+        .env_remove("LOWBIT_DEVICE")
+        .output()
+        .unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(
+        output.status.success() && text.contains("built-in [2048, 2048]") && text.contains("nvfp4"),
+        "{text}"
+    );
+}
+
+#[test]
+fn cast_converts_floats_and_keeps_the_rest() {
+    let folder = folder();
+    let (path, out) = (folder.path(), folder.path().join("out"));
+    for device in ["host", "wgpu"] {
+        let report =
+            report(path, &format!("cast in.safetensors out --to e4m3 --force --device {device}"));
+        assert_eq!(
+            (&report["converted"], &report["copied"], &report["lost_nans"]),
+            (&json!(5), &json!(1), &json!(0))
+        );
+        assert_eq!(read(&out, "odd\n\u{1b}[1m").1, [0x38, 0xFE, 0x7F, 0x4C]);
+        assert_eq!(read(&out, "double").1, [0x39, 0x7E]);
+        let (header, ids) = read(&out, "ids");
+        assert_eq!(
+            (ids, &header["__metadata__"], &header["empty"]["dtype"]),
+            (vec![1, 2, 3], &json!({"format": "pt"}), &json!("F8_E4M3"))
+        );
+    }
+    succeeds(path, "cast in.safetensors out --to e4m3 --no-saturate --force");
+    assert_eq!(read(&out, "odd\n\u{1b}[1m").1, [0x38, 0x7F, 0x7F, 0x4C]);
+    assert!(succeeds(path, "cast in.safetensors out --to e2m1 --force").contains("1 NaNs became"));
+    succeeds(path, "cast out back --to f32");
+    assert_eq!(read(&path.join("back"), "odd\n\u{1b}[1m").1, singles([1.0, -6.0, 6.0, 6.0]));
+}
+
+#[test]
+fn cast_never_leaves_part_of_an_output_or_touches_its_input() {
+    let folder = folder();
+    let (path, before) =
+        (folder.path(), std::fs::read(folder.path().join("in.safetensors")).unwrap());
+    fails(path, "cast in.safetensors ./in.safetensors --to f16 --force", "is the input");
+    fails(path, "cast in.safetensors out --to e2m3", "tensor \"double\"");
+    fails(path, "cast in.safetensors missing/out --to f16", "cannot write \"missing/out\"");
+    assert_eq!(std::fs::read_dir(path).unwrap().count(), 1);
+    succeeds(path, "cast in.safetensors out --to f16");
+    fails(path, "cast in.safetensors out --to f16", "--force");
+    assert_eq!(std::fs::read(path.join("in.safetensors")).unwrap(), before);
+}
+
+#[test]
+fn a_damaged_file_is_named_with_its_fault() {
+    let folder = folder();
+    let whole = std::fs::read(folder.path().join("in.safetensors")).unwrap();
+    let cases: [(&[u8], &str); 6] = [
+        (&whole[..whole.len() - 1], "truncated"),
+        (&whole[..40], "inside its header"),
+        (b"", "inside its header"),
+        (b"this is some text", "length of a header"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (&file(&[("w", "F32", &[4, 4], vec![0; 8])]), "is not a valid safetensors file"),
+    ];
+    for (bytes, cause) in cases {
+        std::fs::write(folder.path().join("bad"), bytes).unwrap();
+        fails(folder.path(), "compare bad", cause);
+        fails(folder.path(), "cast bad out --to e4m3", "\"bad\"");
+    }
+    fails(folder.path(), "compare absent", "cannot read \"absent\"");
+    fails(folder.path(), "compare in.safetensors --weight ids", "not a float matrix");
+    fails(
+        folder.path(),
+        "compare in.safetensors --weight odd\n\u{1b}[1m",
+        "\"odd\\n\\u{1b}[1m\" has NaN at [1, 0]",
+    );
+}
+
+#[test]
+fn devices_lists_the_host_and_a_missing_device_is_an_error() {
+    let here = Path::new(".");
+    let names = report(here, "devices")["devices"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|device| device["name"].clone())
+        .collect::<Vec<_>>();
+    assert!(names.contains(&json!("host")) && names.contains(&json!("wgpu:0")), "{names:?}");
+    fails(here, "compare --device cuda:99", "device \"cuda:99\" is not available");
+    fails(here, "conform --as sm_89 --device host", "host cannot run CubeCL kernels");
+    let output = Command::new(env!("CARGO_BIN_EXE_lowbit"))
+        .arg("devices")
+        .env("LOWBIT_DEVICE", "hip:99")
+        .output()
+        .unwrap();
+    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("hip:99"));
+}
+
+#[test]
+fn conform_reports_its_cases() {
+    let report = report(Path::new("."), "conform --as gfx942 --only fault/FNUZ");
+    assert_eq!((&report["device"]["target"], &report["failed"]), (&json!("gfx942"), &json!(0)));
+    assert!(report["passed"].as_u64().unwrap() == 2);
+    fails(Path::new("."), "conform --only nothing-like-this", "no case");
+}
+
+#[test]
+fn emit_prints_each_vendors_source() {
+    let cases = [
+        ("matmul --target sm_89", "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"),
+        ("matmul --target sm_80", "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"),
+        ("matmul --target gfx942", "__builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8"),
+        ("matmul --target gfx1201 --element e5m2", "__builtin_amdgcn_wmma_f32_16x16x16_bf8_bf8"),
+        ("matmul --target wgsl --scheme nvfp4 --shape 1x64x4096", "fn streamed_product"),
+        ("cast --target sm_90a", "cvt.rn.satfinite.e4m3x2.f32"),
+        ("quantize --target sm_120a --scheme nvfp4", "cvt.rn.satfinite.e2m1x2.f32"),
+        ("dequantize --target gfx950 --scheme mxfp4", "__builtin_amdgcn_cvt_scalef32_pk_f32_fp4"),
+    ];
+    for (arguments, text) in cases {
+        assert!(
+            succeeds(Path::new("."), &format!("emit {arguments}")).contains(text),
+            "{arguments}"
+        );
+    }
+    fails(Path::new("."), "emit matmul --target sm_5", "expected one of wgsl");
+    fails(Path::new("."), "emit matmul --target wgsl --shape 4x0x4", "three positive sizes");
+    fails(
+        Path::new("."),
+        "emit quantize --target wgsl --element bf16",
+        "cannot be a scheme's element",
+    );
+}

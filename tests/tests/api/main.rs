@@ -1,0 +1,16 @@
+//! The public interface, as a user meets it.
+
+mod arithmetic;
+mod devices;
+mod errors;
+mod own_kernels;
+mod ptx;
+mod scalars;
+mod tensors;
+
+use lowbit::Device;
+
+/// The host and a device that runs kernels.
+fn devices() -> [Device; 2] {
+    [Device::host(), Device::parse("wgpu").unwrap()]
+}
