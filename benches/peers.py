@@ -103,7 +103,9 @@ def main() -> None:
         for dtype in (torch.float32, torch.bfloat16):
             w = x.to(dtype)
             product = partial(torch.nn.functional.linear, w[:rows].clone(), w)
-            times[f"matmul {rows}"][f"PyTorch {str(dtype).removeprefix('torch.')}"] = seconds(product)
+            times[f"matmul {rows}"][f"PyTorch {str(dtype).removeprefix('torch.')}"] = seconds(
+                product
+            )
     json.dump(times, sys.stdout)
 
 

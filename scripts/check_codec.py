@@ -1,7 +1,7 @@
 """Checks `lowbit cast` against ml_dtypes and NVIDIA's own conversion headers.
 
-    source scripts/tools.sh
-    $LOWBIT_TOOLS/python/bin/python scripts/check_codec.py target/release/lowbit [DEVICE]
+source scripts/tools.sh
+$LOWBIT_TOOLS/python/bin/python scripts/check_codec.py target/release/lowbit [DEVICE]
 """
 
 import json
@@ -86,11 +86,11 @@ def check_ml_dtypes(lowbit: Lowbit, values: Floats) -> list[bool]:
         decoded = same(lowbit.decode(codes, name), codes.view(dtype).astype(np.float32))
         results.append(agrees(f"ml_dtypes, from {name}", decoded))
 
-        # ml_dtypes never saturates FP8, makes a zero of NaN in FP6 and FP4, makes NaN of an E8M0's
-        # zero and negatives, and rounds all of 2^-127 to 2^-126 up.
+        # ml_dtypes never saturates FP8, makes a zero of NaN in FP6 and FP4, and makes NaN of an
+        # E8M0's zero and negatives.
         shared = ~np.isnan(values) if width < 8 else np.full(len(values), True)
         if name == "e8m0":
-            shared = (values >= 1.5 * 2.0**-127) | ((values > 0) & (values <= 2.0**-127))
+            shared = ~(values <= 0)
         ours = lowbit.encode(values, name, "--no-saturate").view(dtype).astype(np.float32)
         encoded = same(ours, values.astype(dtype).astype(np.float32))
         results.append(agrees(f"ml_dtypes, to {name}", encoded[shared]))

@@ -73,16 +73,21 @@ pub fn run(options: &Options) -> Result {
     header(&format!("{}, f32 {shape:?}", device.info().model));
     let mut copy = values.clone();
     let span = values.len().div_ceil(options.threads);
+    let mut copy_all = || {
+        copy.par_chunks_mut(span)
+            .zip(values.par_chunks(span))
+            .for_each(|(to, from)| to.copy_from_slice(from))
+    };
     let seconds = time(
         || {
-            Ok(copy
-                .par_chunks_mut(span)
-                .zip(values.par_chunks(span))
-                .for_each(|(to, from)| to.copy_from_slice(from)))
+            copy_all();
+            Ok(())
         },
         || Ok(()),
     )?;
-    let copy = Some(("f32 copy".to_owned(), seconds));
+    row("f32 copy", seconds, None, None);
+    // Work that keeps up with a copy has no other target.
+    let at_copy_speed = |ours: f64| ours <= seconds;
     let sample = &values[..CHECKED_ROWS * shape[1]];
     for dtype in DType::FLOATS.into_iter().filter(|dtype| dtype.bits() <= 8) {
         let (codes, float) = (input.cast(dtype)?, Float::of(dtype));
@@ -97,10 +102,12 @@ pub fn run(options: &Options) -> Result {
             (format!("f32 to {dtype}"), timed(|| input.cast(dtype))?),
             (format!("{dtype} to f32"), timed(|| codes.cast(DType::F32))?),
         ] {
-            row(&work, seconds, peer(&work, "").as_ref(), Some(2.0));
-            if dtype == DType::E4M3 {
-                row(&work, seconds, copy.as_ref(), None);
-            }
+            row(
+                &work,
+                seconds,
+                peer(&work, "").as_ref(),
+                Some(2.0).filter(|_| !at_copy_speed(seconds)),
+            );
         }
     }
     for (name, scheme) in Scheme::PRESETS {
@@ -108,7 +115,6 @@ pub fn run(options: &Options) -> Result {
         let (work, seconds) = (format!("quantize {name}"), timed(|| input.quantize(scheme))?);
         row(&work, seconds, peer(&work, "eager").as_ref(), Some(10.0));
         row(&work, seconds, peer(&work, "compile").as_ref(), Some(2.0));
-        row(&work, seconds, copy.as_ref(), None);
     }
     for m in [1, 64] {
         let x_values = weights(m * shape[1], 2);

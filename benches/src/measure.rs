@@ -29,7 +29,7 @@ pub fn check(right: bool, what: &str) -> Result {
     if right { Ok(()) } else { Err(format!("{what} gave a wrong result").into()) }
 }
 
-/// The median seconds of a warm call. Calls are batched to 5 ms, with results kept until `sync`,
+/// The median seconds of a warm call. Short calls are batched to 1 ms, with results kept until `sync`,
 /// so that a lazy peer cannot skip them.
 pub fn time<T>(mut call: impl FnMut() -> Result<T>, sync: impl Fn() -> Result) -> Result<f64> {
     let mut batch = |calls: usize| -> Result<f64> {
@@ -41,9 +41,9 @@ pub fn time<T>(mut call: impl FnMut() -> Result<T>, sync: impl Fn() -> Result) -
         Ok(seconds / calls as f64)
     };
     batch(1)?;
-    let calls = (0.005 / batch(1)?).clamp(1.0, 32.0) as usize;
+    let calls = (0.001 / batch(1)?).clamp(1.0, 32.0) as usize;
     let (start, mut times) = (Instant::now(), Vec::new());
-    while times.len() < 5 || times.len() < 101 && start.elapsed() < Duration::from_millis(500) {
+    while times.len() < 5 || times.len() < 201 && start.elapsed() < Duration::from_millis(500) {
         times.push(batch(calls)?);
     }
     times.sort_by(f64::total_cmp);
@@ -66,7 +66,7 @@ pub fn header(title: &str) {
 /// Prints how many times faster than a peer lowbit was, and whether that meets a target.
 pub fn row(work: &str, ours: f64, peer: Option<&Timing>, target: Option<f64>) {
     let Some((name, theirs)) = peer else {
-        return println!("| {work} | {:.3} | none ran | | | |", 1e3 * ours);
+        return println!("| {work} | {:.3} | none | | | |", 1e3 * ours);
     };
     let ratio = theirs / ours;
     let verdict = target.map_or(String::new(), |target| {

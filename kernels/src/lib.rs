@@ -3,8 +3,14 @@
 //! Elements live packed in `u32` words, and their [`Format`](lowbit_formats::Format) is a comptime
 //! value. So is the [`Target`](isa::Target), which only [`isa`] looks inside.
 
-// `#[cube]` generates public items that carry no docs, and has no `div_ceil` or `is_multiple_of`.
-#![allow(missing_docs, clippy::manual_div_ceil, clippy::manual_is_multiple_of)]
+// `#[cube]` generates public items that carry no docs, and has no iterators, `div_ceil` or
+// `is_multiple_of`.
+#![allow(
+    missing_docs,
+    clippy::manual_div_ceil,
+    clippy::manual_is_multiple_of,
+    clippy::needless_range_loop
+)]
 
 pub mod cast;
 mod input;

@@ -133,3 +133,10 @@ fn clang(source: &str, target: Target, object: &Path) {
             .arg(object),
     );
 }
+
+/// The manual's examples are compiled and run.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/library.md")]
+#[doc = include_str!("../../docs/kernels.md")]
+struct Manual;

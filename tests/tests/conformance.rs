@@ -61,19 +61,25 @@ fn every_device_conforms_natively() {
 #[test]
 fn a_driver_that_flushes_subnormals_gives_the_same_bytes() {
     let driver = format!("lavapipe/share/vulkan/icd.d/lvp_icd.{}.json", std::env::consts::ARCH);
-    in_own_process(&[("VK_ICD_FILENAMES", tool(&driver))], || {
-        let device = Device::parse("wgpu").unwrap();
-        // A product is plain float arithmetic, so it shows whether this driver really flushes.
-        let tiny = device.tensor(&[f32::MIN_POSITIVE], [1, 1]).unwrap();
-        let half = device.tensor(&[0.5f32], [1, 1]).unwrap();
-        assert_eq!(
-            tiny.matmul(&half).unwrap().to_vec::<f32>().unwrap(),
-            [0.0],
-            "{}",
-            device.info().model
-        );
-        conform(&device, &["fault/", "cast/", "quantize/", "matmul/every code", "matmul/one row"]);
-    });
+    in_own_process(
+        &[("VK_ICD_FILENAMES", tool(&driver)), ("LD_LIBRARY_PATH", tool("lavapipe/lib"))],
+        || {
+            let device = Device::parse("wgpu").unwrap();
+            // A product is plain float arithmetic, so it shows whether this driver really flushes.
+            let tiny = device.tensor(&[f32::MIN_POSITIVE], [1, 1]).unwrap();
+            let half = device.tensor(&[0.5f32], [1, 1]).unwrap();
+            assert_eq!(
+                tiny.matmul(&half).unwrap().to_vec::<f32>().unwrap(),
+                [0.0],
+                "{}",
+                device.info().model
+            );
+            conform(
+                &device,
+                &["fault/", "cast/", "quantize/", "matmul/every code", "matmul/one row"],
+            );
+        },
+    );
 }
 
 #[test]

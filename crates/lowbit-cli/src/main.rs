@@ -54,6 +54,11 @@ impl Common {
 }
 
 fn main() -> ExitCode {
+    // Without it, Mesa's search for a display prints errors that have nothing to do with compute.
+    if cfg!(target_os = "linux") && std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        // SAFETY: no other thread exists yet.
+        unsafe { std::env::set_var("XDG_RUNTIME_DIR", "/dev/null") };
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error)

@@ -61,7 +61,12 @@ pub fn scale_elements(
             } else {
                 bits
             };
-            values[i] = f32::from_bits(select(special, clamped, product));
+            // A CPU's multiplier keeps NaN and -0 whatever WGSL allows.
+            values[i] = if target.on_cpu() && !format.has_infinity() {
+                values[i] * factor
+            } else {
+                f32::from_bits(select(special, clamped, product))
+            };
         }
         // A loop that rotates the values keeps this rare path short, which matters where both sides
         // of a branch always run.

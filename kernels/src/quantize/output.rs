@@ -140,7 +140,7 @@ impl Quantizer {
         sync_cube();
         if patch.leads() && patch.slot % 4 == 0 {
             let first = patch.slot;
-            let word = codes[first]
+            let word = code
                 | (codes[first + 1] << 8)
                 | (codes[first + 2] << 16)
                 | (codes[first + 3] << 24);

@@ -132,6 +132,9 @@ pub struct Patches {
     pub(crate) shape: PatchShape,
     #[cube(comptime)]
     order: Order,
+    /// Whether there is only one row of patches, which saves a division.
+    #[cube(comptime)]
+    flat: bool,
 }
 
 /// One unit's share of its team's patch.
@@ -181,7 +184,7 @@ impl Patches {
 
         // A surplus team has no rows, and a place that is safe to look at.
         let nearest = usize::min(number, self.count - 1);
-        let band = nearest / self.across;
+        let band = if comptime![self.flat] { 0usize.runtime() } else { nearest / self.across };
         let (row, rows) = if shape.rows == 1 {
             (band, 1usize.runtime())
         } else {

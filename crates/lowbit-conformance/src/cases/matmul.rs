@@ -316,7 +316,7 @@ fn batches(device: &Device) -> Outcome {
 fn random_views(device: &Device, seed: u64) -> Outcome {
     let mut random = Random::new(200 + seed);
     let [m, n, k] = [random.pick(&[4, 40, 150]), 150, 300].map(|most| 1 + random.below(most));
-    let x = if seed % 2 == 0 {
+    let x = if seed.is_multiple_of(2) {
         Held::Plain(random.pick(&WIDE))
     } else {
         Held::In(random.pick(&schemes()))

@@ -7,7 +7,7 @@ use crate::backend::{Buffer, CastWork};
 use crate::tensor::packed_size;
 use lowbit_formats::Block;
 use lowbit_kernels::cast::{CastPlan, ExtentLaunch, cast as kernel};
-use lowbit_kernels::packing::words_for;
+use lowbit_kernels::packing::{RUN, words_for};
 
 /// The words of input that each unit keeps in flight.
 const WORDS_IN_FLIGHT: usize = 8;
@@ -17,7 +17,9 @@ pub(super) fn cast(gpu: &Gpu, work: &CastWork) -> Result<Buffer> {
     let (from, to) = (input.format(), work.to.format().unwrap_or(input.format()));
     let target = if work.overflow.is_some() { gpu.target_for(&[from, to]) } else { gpu.target };
 
-    let wide = CastPlan::aligned_len(from, to);
+    // On a CPU, finding a piece's row and scale costs as much as many values.
+    let least = if target.on_cpu() && work.scaling.is_some() { 2 * RUN } else { 1 };
+    let wide = CastPlan::aligned_len(from, to).max(least);
     let flat = layout.rows() == 1;
     // One row may end in mid-piece: what is read past it lands past the output's end.
     let overrun_fits =

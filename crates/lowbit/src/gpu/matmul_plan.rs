@@ -55,7 +55,7 @@ impl Kernel {
             let cols = if rows < 4 { 4 } else { 8 };
             return Self::Streamed(StreamedPlan { rows, cols, len, team: 1, units: 32, target });
         }
-        let tensor = TensorPlan::new(x, w, m, target).filter(|plan| gpu.trusts(plan, x, w));
+        let tensor = TensorPlan::new(x, w, m, target).filter(|_| gpu.trusts(x, w));
         match (m, tensor) {
             (_, Some(plan)) => Self::Tensor(plan),
             (..=16, _) => {

@@ -91,6 +91,7 @@ impl<'a> Tiling<'a> {
             self.count(),
             self.shape,
             self.order,
+            self.work.input.shape().len() == 1,
         )
     }
 

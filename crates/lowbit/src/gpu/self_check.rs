@@ -2,10 +2,10 @@
 //! documentation, not the silicon, so one that differs from the host gives way to software.
 
 use super::Gpu;
-use crate::{Device, Result, Tensor};
-use lowbit_formats::{DType, Format, Scheme, random::random_bits};
+use crate::{Device, Error, Matmul, Operand, Result, Tensor};
+use lowbit_formats::{DType, Format, ScaleRule, Scheme, random::random_bits};
 use lowbit_kernels::isa::Target;
-use lowbit_kernels::matmul::{OperandType, TensorPlan};
+use lowbit_kernels::matmul::{InnerScales, OperandType};
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
@@ -15,7 +15,7 @@ enum Check {
     /// The conversions, and the arithmetic around them.
     Conversions(DType),
     /// The matrix instruction that these operands take.
-    Product(DType, DType),
+    Product(OperandType, OperandType),
 }
 
 /// Each check that has run, and why it failed if it did.
@@ -44,7 +44,12 @@ impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Conversions(dtype) => write!(f, "the native conversions of {dtype}"),
-            Self::Product(x, w) => write!(f, "the native product of {x} and {w}"),
+            Self::Product(x, w) => write!(
+                f,
+                "the native product of {} and {}",
+                DType::from(x.format),
+                DType::from(w.format)
+            ),
         }
     }
 }
@@ -79,14 +84,30 @@ impl Check {
             }
             Self::Product(x, w) => {
                 // Small integers, whose sums are exact in any order.
-                let operand = |key: u32, rows: usize, dtype: DType| {
+                let operand = |key: u32, rows: usize, operand: OperandType| {
                     let values =
                         (0..rows as u32 * 512).map(|i| (random_bits(i, key, 0) % 7) as f32 - 3.0);
-                    host.tensor(&values.collect::<Vec<_>>(), [rows, 512])?
-                        .cast(dtype)?
-                        .to_device(device)
+                    let values = host.tensor(&values.collect::<Vec<_>>(), [rows, 512])?;
+                    let scheme = match operand.scales {
+                        InnerScales::None => {
+                            return Ok((
+                                values.cast(operand.format.into())?.to_device(device)?,
+                                None,
+                            ));
+                        }
+                        InnerScales::Short(_) => Scheme::MXFP8,
+                        InnerScales::Long(_) => Scheme::FP8_GROUP.with_rule(ScaleRule::Floor)?,
+                    };
+                    let quantized = values
+                        .quantize(scheme.with_element(operand.format.into())?)?
+                        .to_device(device)?;
+                    Ok::<_, Error>((quantized.codes().clone(), Some(quantized)))
                 };
-                Ok(vec![bits(&operand(1, 136, x)?.matmul(&operand(2, 144, w)?)?)?])
+                let sides = [operand(1, 136, x)?, operand(2, 144, w)?];
+                let [x, w] = sides.each_ref().map(|(plain, quantized)| {
+                    quantized.as_ref().map_or(plain.into(), Operand::from)
+                });
+                Ok(vec![bits(&Matmul::new(x, w).run()?)?])
             }
         }
     }
@@ -117,10 +138,9 @@ impl Gpu {
         if sound { self.target } else { self.target.without_conversions() }
     }
 
-    /// Whether a plan's matrix instruction can be relied on.
-    pub(super) fn trusts(&self, plan: &TensorPlan, x: OperandType, w: OperandType) -> bool {
-        let (x, w) = if plan.decodes() { (plan.mma.x, plan.mma.w) } else { (x.format, w.format) };
-        self.passes(Check::Product(x.into(), w.into()))
+    /// Whether the matrix instruction can be relied on with these operands.
+    pub(super) fn trusts(&self, x: OperandType, w: OperandType) -> bool {
+        self.passes(Check::Product(x, w))
     }
 
     /// The checks that have failed so far.
@@ -142,7 +162,6 @@ impl Gpu {
 #[cfg(all(test, feature = "wgpu"))]
 mod tests {
     use super::*;
-    use crate::Matmul;
     use std::sync::Arc;
 
     fn checked_model(target: Target) -> Gpu {
@@ -166,11 +185,23 @@ mod tests {
     }
 
     #[test]
+    fn scaled_operands_pass_through_the_instruction_that_they_would_use() {
+        let gpu = checked_model(Target::SM_89);
+        for (format, scales) in
+            [(Format::E2M1, InnerScales::Short(16)), (Format::E5M2, InnerScales::Long(128))]
+        {
+            let operand = OperandType { format, scales };
+            assert!(gpu.trusts(operand, operand), "{:?}", gpu.fallbacks());
+        }
+    }
+
+    #[test]
     fn instructions_that_fail_give_way_to_software() {
         let gpu = checked_model(Target::GFX1201);
         // An offline device fails every check, as a kernel that does not compile would.
         let (broken, verdicts) = (Device::offline(Target::GFX1201), gpu.verdicts.as_ref().unwrap());
-        for check in [Check::Conversions(DType::E4M3), Check::Product(DType::E4M3, DType::E4M3)] {
+        let plain = OperandType { format: Format::E4M3, scales: InnerScales::None };
+        for check in [Check::Conversions(DType::E4M3), Check::Product(plain, plain)] {
             assert!(!verdicts.passes(check, &broken, &Device::host()));
         }
         assert_eq!(product_kernel(&gpu), "tiled");
