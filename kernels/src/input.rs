@@ -138,6 +138,9 @@ pub struct Scales {
     block: Block,
     #[cube(comptime)]
     convention: Option<Global>,
+    /// Whether what is stored is the scale's reciprocal.
+    #[cube(comptime)]
+    inverted: bool,
 }
 
 #[cube]
@@ -160,12 +163,12 @@ impl Scales {
                 self.stored.bits(block_row, usize::min(col / cols, self.stored.cols - 1))
             }
         };
-        block_scale(
-            stored,
-            global_bits(&self.global),
-            comptime![self.convention],
-            comptime![self.stored.target.floats()],
-        )
+        let floats = comptime![self.stored.target.floats()];
+        if comptime![self.inverted] {
+            block_scale(codec::ONE, stored, comptime![Some(Global::Divides)], floats)
+        } else {
+            block_scale(stored, global_bits(&self.global), comptime![self.convention], floats)
+        }
     }
 
     /// [`Scales::bits`], as a float.

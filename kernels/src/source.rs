@@ -64,6 +64,8 @@ pub struct KernelSource {
     pub name: String,
     /// WGSL, CUDA C++ or HIP C++.
     pub text: String,
+    /// The shared memory that each cube takes.
+    pub shared_bytes: usize,
 }
 
 /// The source that CubeCL would hand to the target's compiler.
@@ -77,10 +79,16 @@ pub fn lower(kernel: &dyn CubeKernel, target: Target) -> Result<KernelSource, Lo
         ..Default::default()
     };
     match target.language() {
-        Language::Cuda => compile::<CppCompiler<Cuda>>(kernel, &options),
-        Language::Hip => compile::<CppCompiler<Hip>>(kernel, &options),
+        Language::Cuda => {
+            compile::<CppCompiler<Cuda>>(kernel, &options, |it| it.shared_memory_size)
+        }
+        Language::Hip => compile::<CppCompiler<Hip>>(kernel, &options, |it| it.shared_memory_size),
         #[cfg(feature = "wgpu")]
-        Language::Wgsl => compile::<cubecl::wgpu::WgslCompiler>(kernel, &Default::default()),
+        Language::Wgsl => {
+            compile::<cubecl::wgpu::WgslCompiler>(kernel, &Default::default(), |it| {
+                it.shared_memory_size
+            })
+        }
         #[cfg(not(feature = "wgpu"))]
         Language::Wgsl => Err(LoweringError::NoWgsl),
     }
@@ -89,11 +97,12 @@ pub fn lower(kernel: &dyn CubeKernel, target: Target) -> Result<KernelSource, Lo
 fn compile<C: Compiler + Default>(
     kernel: &dyn CubeKernel,
     options: &C::CompilationOptions,
+    shared_bytes: impl Fn(&C::Representation) -> usize,
 ) -> Result<KernelSource, LoweringError> {
     let definition = kernel.define();
     let name = definition.settings.kernel_name.clone();
     let compiled = C::default()
         .compile(definition, options)
         .map_err(|error| LoweringError::Compiler(error.to_string()))?;
-    Ok(KernelSource { name, text: compiled.to_string() })
+    Ok(KernelSource { name, text: compiled.to_string(), shared_bytes: shared_bytes(&compiled) })
 }

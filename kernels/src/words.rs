@@ -67,10 +67,10 @@ impl Declare for &mut KernelBuilder {
     }
 }
 
-/// So many elements of shared memory.
-impl Declare for (&Scope, usize) {
+/// So many elements of shared memory, and their alignment.
+impl Declare for (&Scope, usize, usize) {
     fn of<T: CubePrimitive>(self) -> ExpandValue {
-        Shared::<[T]>::__expand_new_aligned_slice(self.0, self.1, 16).expand
+        Shared::<[T]>::__expand_new_aligned_slice(self.0, self.1, self.2).expand
     }
 }
 
@@ -97,7 +97,20 @@ impl LaunchArg for Words {
 impl Words {
     /// `len` words of shared memory, aligned to 16 bytes, and accessed `width` at a time.
     pub fn shared(#[comptime] len: usize, #[comptime] width: usize) -> Words {
-        intrinsic!(|scope| Width { words: width, paired: false }.declare((scope, len / width)))
+        Words::aligned_shared(len, width, 16usize)
+    }
+
+    /// [`Words::shared`], aligned to more bytes.
+    pub(crate) fn aligned_shared(
+        #[comptime] len: usize,
+        #[comptime] width: usize,
+        #[comptime] alignment: usize,
+    ) -> Words {
+        intrinsic!(|scope| Width { words: width, paired: false }.declare((
+            scope,
+            len / width,
+            alignment
+        )))
     }
 
     /// The memory under its real element type.

@@ -45,7 +45,7 @@ fn device(options: &Options) -> Result<Device> {
     let named = options.common.device.is_some()
         || std::env::var_os("LOWBIT_DEVICE").is_some_and(|name| !name.is_empty());
     let device = if device.client().is_none() && !named { Device::parse("wgpu")? } else { device };
-    Ok(device.modelling(target)?)
+    Ok(options.common.tuned(&device.modelling(target)?))
 }
 
 pub fn run(options: &Options) -> Result {

@@ -4,6 +4,7 @@ use crate::Result;
 use crate::output::print;
 use lowbit::{
     Block, DType, Device, Matmul, Operand, Quantized, Scale, ScaleRule, Scheme, Target, Tensor,
+    Tuning,
 };
 use std::str::FromStr;
 
@@ -39,6 +40,9 @@ pub struct Options {
     /// The product's shape; the other kernels take an N×K tensor
     #[arg(long, value_name = "MxNxK", default_value = "4096x4096x4096")]
     shape: Shape,
+    /// Also use kernels that have never run on hardware: wgmma on sm_90a
+    #[arg(long)]
+    unproven: bool,
     /// Where the operation runs several kernels, which one, from 1 [default: the main one]
     #[arg(long)]
     part: Option<std::num::NonZeroUsize>,
@@ -99,7 +103,9 @@ pub fn in_native_fp8(scheme: Scheme, target: Option<Target>) -> Scheme {
 }
 
 pub fn run(options: &Options) -> Result {
-    let (device, Shape([m, n, k])) = (Device::offline(options.target), options.shape);
+    let device = Device::offline(options.target)
+        .with_tuning(Tuning { unproven: options.unproven, ..Tuning::default() });
+    let Shape([m, n, k]) = options.shape;
     let default = in_native_fp8(options.scheme, Some(options.target));
     let element = options.element.unwrap_or(default.element());
     let scheme = || {

@@ -8,7 +8,7 @@ mod emit;
 mod output;
 
 use clap::{Args, Parser, Subcommand};
-use lowbit::Device;
+use lowbit::{Device, Tuning};
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -42,6 +42,9 @@ struct Common {
     /// host, cuda, hip or wgpu, with an optional index as in cuda:1 [default: LOWBIT_DEVICE, or the best there is]
     #[arg(long)]
     device: Option<String>,
+    /// Also use kernels that have never run on hardware, and could hang it: wgmma on sm_90a
+    #[arg(long)]
+    unproven: bool,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -49,7 +52,14 @@ struct Common {
 
 impl Common {
     fn device(&self) -> lowbit::Result<Device> {
-        self.device.as_deref().map_or_else(Device::auto, Device::parse)
+        self.device
+            .as_deref()
+            .map_or_else(Device::auto, Device::parse)
+            .map(|device| self.tuned(&device))
+    }
+
+    fn tuned(&self, device: &Device) -> Device {
+        device.with_tuning(Tuning { unproven: self.unproven, ..Tuning::default() })
     }
 }
 

@@ -35,6 +35,8 @@ pub enum DType {
     E8M0,
     /// Bytes that stand for nothing yet.
     U8,
+    /// Counts, such as the sizes of groups.
+    U32,
 }
 
 impl DType {
@@ -53,7 +55,7 @@ impl DType {
         Self::F32,
     ];
 
-    /// The format of each value, or `None` for bytes.
+    /// The format of each value, or `None` for integers.
     #[inline(always)]
     pub const fn format(self) -> Option<Format> {
         Some(match self {
@@ -68,7 +70,7 @@ impl DType {
             Self::E3M2 => Format::E3M2,
             Self::E2M1 | Self::E2M1x2 => Format::E2M1,
             Self::E8M0 => Format::E8M0,
-            Self::U8 => return None,
+            Self::U8 | Self::U32 => return None,
         })
     }
 
@@ -83,6 +85,7 @@ impl DType {
     /// The bits that one element takes when packed.
     pub const fn bits(self) -> u32 {
         match (self, self.format()) {
+            (Self::U32, _) => 32,
             (Self::E2M1x2, _) | (_, None) => 8,
             (_, Some(format)) => format.bits(),
         }
@@ -104,6 +107,7 @@ impl DType {
             Self::E2M1x2 => "e2m1x2",
             Self::E8M0 => "e8m0",
             Self::U8 => "u8",
+            Self::U32 => "u32",
         }
     }
 }

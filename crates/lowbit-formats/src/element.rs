@@ -18,6 +18,10 @@ impl Storable for u8 {
     const DTYPE: DType = DType::U8;
 }
 
+impl Storable for u32 {
+    const DTYPE: DType = DType::U32;
+}
+
 macro_rules! elements {
     ($($type:ty => $dtype:ident),*) => {$(
         impl Storable for $type {

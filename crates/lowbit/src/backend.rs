@@ -110,6 +110,8 @@ pub struct Scaling {
     pub block: Block,
     /// A whole-tensor scale, and how it applies.
     pub global: Option<(Tensor, Global)>,
+    /// Whether `scales` holds reciprocals.
+    pub inverted: bool,
 }
 
 /// An elementwise conversion into rows that are `pitch` apart and padded with zeros.
@@ -195,6 +197,11 @@ pub struct MatmulWork {
     pub n: usize,
     /// The length of each sum.
     pub k: usize,
+    /// The `u32` rows of activations that go in turn to each matrix of weights. With these there is
+    /// one batch. Rows past their sum have a product of zero.
+    pub groups: Option<Tensor>,
+    /// Whether a short accumulator may keep its sums to the end.
+    pub fast_accumulation: bool,
     /// The factor of the product.
     pub alpha: f32,
     /// Tensors of the result's shape, each with its factor.
@@ -213,7 +220,7 @@ impl MatmulWork {
 /// How a product is computed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MatmulPath {
-    /// The kernel: `tensor`, `tiled`, `streamed` or `host`.
+    /// The kernel: `specialised`, `tensor`, `tiled`, `streamed` or `host`.
     pub kernel: &'static str,
     /// The instruction that multiplies.
     pub instruction: String,

@@ -25,7 +25,7 @@ mod tensor;
 pub use backend::{DeviceInfo, DeviceKind, MatmulPath};
 pub use device::{Device, UnusedDriver, unused_drivers};
 pub use error::{Error, Result};
-pub use gpu::{KernelSource, TestSettings};
+pub use gpu::{KernelSource, TestSettings, Tuning};
 pub use layout::Layout;
 pub use lowbit_formats::{
     Block, DType, E2M1, E2M1x2, E2M3, E3M2, E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, E8M0, Element, Format,

@@ -68,7 +68,7 @@ impl Scaling {
         };
         let scales =
             if scales.shape() == shape { scales.clone() } else { scales.reshape(shape)? };
-        Ok(Self { scales, block: scheme.block(), global })
+        Ok(Self { scales, block: scheme.block(), global, inverted: false })
     }
 }
 

@@ -121,9 +121,13 @@ impl Tensor {
         self.dtype
     }
 
-    /// The format that moves its bits. Bytes move as any 8-bit float would.
+    /// The format that moves its bits. Integers move as a float of their width would.
     pub(crate) fn format(&self) -> Format {
-        self.dtype.format().unwrap_or(Format::E4M3)
+        self.dtype.format().unwrap_or(if self.dtype.bits() == 8 {
+            Format::E4M3
+        } else {
+            Format::F32
+        })
     }
 
     /// Where its values lie in its memory.
@@ -309,12 +313,12 @@ impl Tensor {
         Err(Error::MixedDevices(self.device.to_string(), other.device.to_string()))
     }
 
-    /// Refuses a tensor of bytes.
+    /// Refuses a tensor of integers.
     pub(crate) fn check_float(&self, role: &'static str) -> Result<Format> {
         self.dtype.format().ok_or(Error::Type { role, expected: "a float type", found: self.dtype })
     }
 
-    /// Refuses a tensor of bytes or of E8M0, which has no zero.
+    /// Refuses a tensor of integers or of E8M0, which has no zero.
     pub(crate) fn check_signed(&self, role: &'static str) -> Result<Format> {
         let format = self.dtype.format().filter(|format| format.is_signed());
         format.ok_or(Error::Type { role, expected: "a signed float type", found: self.dtype })

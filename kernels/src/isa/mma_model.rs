@@ -6,6 +6,7 @@
 
 use super::mma::{Family, Fragments, Mma, register_output, w_word};
 use cubecl::prelude::*;
+use lowbit_formats::Format;
 use lowbit_formats::codec::{self, INFINITY, SIGN};
 
 /// The fraction bits that a short accumulator keeps, below its largest term.
@@ -20,7 +21,7 @@ impl Fragments {
     /// An upper bound on the loop iterations that the model runs for each call.
     pub fn model_iterations(self) -> usize {
         let words = self.mma.groups() * self.mma.row_registers();
-        self.steps() * (2 + self.outputs() * (2 + 2 * (words + 1)))
+        self.steps() * (2 + self.outputs() * (2 + 3 * (words + 1)))
     }
 }
 
@@ -53,31 +54,15 @@ fn b_place(column: usize, word: usize, #[comptime] mma: Mma) -> (usize, usize) {
     }
 }
 
-/// The products of one word along K, for one element of D.
+/// The products of the codes in two words.
 #[cube]
-fn products(
-    registers: &[u32],
-    band: usize,
-    register: usize,
-    word: usize,
-    #[comptime] shape: Fragments,
-) -> Array<f32> {
-    let mma = shape.mma;
-    let lane = UNIT_POS as usize % mma.wave();
-    let (row, column) = d_element(lane, register, mma);
-    let (w, x) = (a_place(row, word, mma), b_place(column, word, mma));
-    let wave_start = UNIT_POS as usize - lane;
-    let w_register = band * mma.w_registers() + w.1 + mma.row_registers();
-    let x_codes = registers[x.1 * shape.units + wave_start + x.0];
-    let w_codes = registers[w_register * shape.units + wave_start + w.0];
-
-    let bits = mma.x.bits();
+fn products(a: u32, b: u32, #[comptime] formats: (Format, Format)) -> Array<f32> {
+    let bits = formats.0.bits();
     let mut products = Array::<f32>::new(4usize);
     #[unroll]
     for i in 0..32 / bits {
-        let x_value = f32::from_bits(codec::decode(x_codes >> (i * bits), mma.x));
-        products[i as usize] =
-            x_value * f32::from_bits(codec::decode(w_codes >> (i * bits), mma.w));
+        let first = f32::from_bits(codec::decode(a >> (i * bits), formats.0));
+        products[i as usize] = first * f32::from_bits(codec::decode(b >> (i * bits), formats.1));
     }
     products
 }
@@ -91,6 +76,38 @@ fn truncate(value: f32, top: u32) -> f32 {
     f32::from_bits(select(top == INFINITY, bits, bits & kept))
 }
 
+/// `before` plus the dot product of two rows of `words` words, as one instruction adds them.
+#[cube]
+pub(super) fn dot(
+    before: f32,
+    a: &Array<u32>,
+    b: &Array<u32>,
+    #[comptime] words: usize,
+    #[comptime] formats: (Format, Format),
+    #[comptime] short: bool,
+) -> f32 {
+    let mut top = before.to_bits() & INFINITY;
+    let mut sum = before;
+    if short {
+        for word in 0..words {
+            let terms = products(a[word], b[word], formats);
+            #[unroll]
+            for i in 0..4usize {
+                top = u32::max(top, terms[i].to_bits() & INFINITY);
+            }
+        }
+        sum = truncate(before, top);
+    }
+    for word in 0..words {
+        let terms = products(a[word], b[word], formats);
+        #[unroll]
+        for i in 0..4usize {
+            sum += if short { truncate(terms[i], top) } else { terms[i] };
+        }
+    }
+    if short { truncate(sum, sum.to_bits() & INFINITY) } else { sum }
+}
+
 /// One element of D.
 #[cube]
 fn accumulate(
@@ -100,28 +117,19 @@ fn accumulate(
     register: usize,
     #[comptime] shape: Fragments,
 ) -> f32 {
-    let words = shape.mma.groups() * shape.mma.row_registers();
-    let short = shape.mma.short_accumulator;
-    let mut top = before.to_bits() & INFINITY;
-    let mut sum = before;
-    if short {
-        for word in 0..words {
-            let terms = products(registers, band, register, word, shape);
-            #[unroll]
-            for i in 0..4usize {
-                top = u32::max(top, terms[i].to_bits() & INFINITY);
-            }
-        }
-        sum = truncate(before, top);
-    }
+    let mma = shape.mma;
+    let words = mma.groups() * mma.row_registers();
+    let lane = UNIT_POS as usize % mma.wave();
+    let (row, column) = d_element(lane, register, mma);
+    let mut a = Array::<u32>::new(words);
+    let mut b = Array::<u32>::new(words);
     for word in 0..words {
-        let terms = products(registers, band, register, word, shape);
-        #[unroll]
-        for i in 0..4usize {
-            sum += if short { truncate(terms[i], top) } else { terms[i] };
-        }
+        let (w, x) = (a_place(row, word, mma), b_place(column, word, mma));
+        let w_register = band * mma.w_registers() + w.1 + mma.row_registers();
+        a[word] = registers[w_register * shape.units + (UNIT_POS as usize - lane) + w.0];
+        b[word] = registers[x.1 * shape.units + (UNIT_POS as usize - lane) + x.0];
     }
-    if short { truncate(sum, sum.to_bits() & INFINITY) } else { sum }
+    dot(before, &a, &b, words, (mma.w, mma.x), mma.short_accumulator)
 }
 
 /// The software body of [`super::mma::multiply`].

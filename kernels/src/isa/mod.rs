@@ -12,6 +12,8 @@ mod native;
 mod ptx;
 mod target;
 pub mod team;
+pub mod tma;
+pub mod wgmma;
 pub mod widen;
 
 pub use target::{Language, Target};

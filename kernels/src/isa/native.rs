@@ -45,7 +45,7 @@ impl MemoryEffectsOp for NativeOp {
 impl OpToCPP<AnyCpp> for NativeOp {
     fn to_cpp(&self, ctx: &Context) -> String {
         let op = self.get_operation().deref(ctx);
-        let template = self.get_attr_lowbit_native_text(ctx).expect("`append` sets the text");
+        let template = self.get_attr_lowbit_native_text(ctx).expect("`new_op` sets the text");
         let text =
             op.operands().enumerate().fold(template.as_str().to_owned(), |text, (i, operand)| {
                 text.replace(&format!("@{i}@"), operand.name(ctx).as_ref())
@@ -57,13 +57,20 @@ impl OpToCPP<AnyCpp> for NativeOp {
     }
 }
 
-fn append(scope: &Scope, text: String, results: Vec<TypeHandle>, operands: Vec<Value>) -> NativeOp {
+fn new_op(scope: &Scope, text: String, results: Vec<TypeHandle>, operands: Vec<Value>) -> NativeOp {
     let ctx = scope.ctx_mut();
-    let op = Operation::new(ctx, NativeOp::get_concrete_op_info(), results, operands, vec![], 0);
-    let op = NativeOp { op };
+    let op = NativeOp {
+        op: Operation::new(ctx, NativeOp::get_concrete_op_info(), results, operands, vec![], 0),
+    };
     op.set_attr_lowbit_native_text(ctx, text.into());
-    scope.register(&op);
     op
+}
+
+/// Places text above the kernel's signature.
+pub(super) fn prologue(scope: &Scope, text: String) {
+    new_op(scope, text, vec![], vec![])
+        .get_operation()
+        .insert_before(scope.ctx(), scope.state().entry_func.get_operation());
 }
 
 /// Appends a pure expression of type `T`.
@@ -72,13 +79,14 @@ pub(super) fn expression<T: CubePrimitive>(
     text: String,
     operands: Vec<Value>,
 ) -> NativeExpand<T> {
-    let op = append(scope, text, vec![T::__expand_as_type(scope)], operands);
+    let op = new_op(scope, text, vec![T::__expand_as_type(scope)], operands);
+    scope.register(&op);
     op.get_operation().deref(scope.ctx()).get_result(0).into()
 }
 
 /// Appends a statement.
 pub(super) fn statement(scope: &Scope, text: String, operands: Vec<Value>) {
-    append(scope, text, vec![], operands);
+    scope.register(&new_op(scope, text, vec![], operands));
 }
 
 /// The value of `text` on these operands.
@@ -113,4 +121,10 @@ pub(super) fn binary<In: CubePrimitive, Out: CubePrimitive>(
 #[cube]
 pub(super) fn run(#[comptime] text: String) {
     intrinsic!(|scope| statement(scope, text, vec![]))
+}
+
+/// Runs `text` on two operands.
+#[cube]
+pub(super) fn run_on(#[comptime] text: String, a: u32, b: u32) {
+    intrinsic!(|scope| statement(scope, text, vec![a.read_value(scope), b.read_value(scope)]))
 }

@@ -1,6 +1,8 @@
 //! How CUDA spells each operation: inline PTX, as text for [`super::native`].
 
 use super::mma::Mma;
+use super::tma::BarrierOp;
+use super::wgmma::{DESCRIPTOR_HIGH, Registers, STEP_BYTES, STEPS, Wgmma};
 use lowbit_formats::{Format, PtxType};
 
 fn ptx_type(format: Format) -> PtxType {
@@ -139,4 +141,86 @@ pub(super) const COMMIT: &str = "asm volatile(\"cp.async.commit_group;\" ::: \"m
 /// Waits until at most `pending` groups of this unit's copies are in flight.
 pub(super) fn wait(pending: usize) -> String {
     format!("asm volatile(\"cp.async.wait_group {pending};\" ::: \"memory\");")
+}
+
+/// The address in shared memory of the pointer `@0@`.
+pub(super) const SHARED_ADDRESS: &str = "(uint32_t)__cvta_generic_to_shared(@0@)";
+
+/// Starts copying the tile of map `@0@` at column `@3@` and row `@4@` to `@1@`, for barrier `@2@`.
+pub(super) const COPY_TILE: &str = "asm volatile(\"cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes \
+    [%0], [%1, {%3, %4}], [%2];\" :: \"r\"(@1@), \"l\"(&@0@), \"r\"(@2@), \"r\"(@3@), \"r\"(@4@) : \"memory\");";
+
+/// Acts on the barrier at `@0@`, with the number `@1@`.
+pub(super) fn barrier(op: BarrierOp) -> String {
+    let body = match op {
+        BarrierOp::Init => "mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;",
+        BarrierOp::ArriveExpecting => "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;",
+        BarrierOp::Arrive => "mbarrier.arrive.shared::cta.b64 _, [%0], %1;",
+        BarrierOp::Wait => {
+            "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
+        }
+    };
+    format!("asm volatile(\"{body}\" :: \"r\"(@0@), \"r\"(@1@) : \"memory\");")
+}
+
+/// `setmaxnreg` is ignored unless the launch bounds name a number of cubes, which CubeCL's do not.
+pub(super) const ONE_CUBE_AT_A_TIME: &str =
+    "#undef __launch_bounds__\n#define __launch_bounds__(n) __attribute__((launch_bounds(n, 1)))";
+
+/// Changes a warpgroup's registers.
+pub(super) fn set_registers(change: Registers) -> String {
+    let (way, count) = match change {
+        Registers::Keep(count) => ("dec", count),
+        Registers::Claim(count) => ("inc", count),
+    };
+    format!(
+        "asm volatile(\"setmaxnreg.{way}.sync.aligned{} {count};\");",
+        PtxType::U32.as_ptx_str()
+    )
+}
+
+/// The name of a warpgroup product.
+pub(super) fn wgmma_name(wgmma: Wgmma) -> String {
+    let [a, b, sum] = [ptx_type(wgmma.a), ptx_type(wgmma.b), PtxType::F32].map(PtxType::as_ptx_str);
+    format!("wgmma.mma_async.sync.aligned.m64n{}k{}{sum}{a}{b}", wgmma.n, wgmma.depth() / STEPS)
+}
+
+/// The products of a whole row into the array `@0@`. `@1@` describes B, and the operands after it
+/// are A. It is one statement, from fence to wait, so the compiler cannot touch a register while
+/// the tensor cores own it.
+pub(super) fn wgmma(wgmma: Wgmma, accumulate: bool) -> String {
+    let list = |items: Vec<String>| items.join(", ");
+    let sums = list((0..wgmma.outputs()).map(|i| format!("%{i}")).collect());
+    let mut inputs = Vec::new();
+    let mut input = |text: String| {
+        inputs.push(text);
+        format!("%{}", wgmma.outputs() + inputs.len() - 1)
+    };
+    let mut body = String::from("wgmma.fence.sync.aligned;");
+    for step in 0..STEPS {
+        let descriptor = |low: usize| {
+            format!(
+                "\"l\"((uint64_t){DESCRIPTOR_HIGH:#x} << 32 | (@{low}@ + {}))",
+                step * STEP_BYTES / 16
+            )
+        };
+        let (a, transpose) = if wgmma.is_fp8() {
+            (input(descriptor(2)), "")
+        } else {
+            (
+                format!(
+                    "{{{}}}",
+                    list((0..4).map(|i| input(format!("\"r\"(@{}@)", 2 + 4 * step + i))).collect())
+                ),
+                ", 0",
+            )
+        };
+        let (b, keep) = (input(descriptor(1)), u8::from(accumulate || step > 0));
+        body += &format!(" {} {{{sums}}}, {a}, {b}, {keep}, 1, 1{transpose};", wgmma_name(wgmma));
+    }
+    let outputs = list((0..wgmma.outputs()).map(|i| format!("\"+f\"(@0@[{i}])")).collect());
+    format!(
+        "asm volatile(\"{body} wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;\" : {outputs} : {} : \"memory\");",
+        list(inputs)
+    )
 }

@@ -51,6 +51,8 @@ pub struct Target {
     short_accumulator: bool,
     /// Whether global memory can be copied to shared without passing through registers.
     pub(crate) async_copy: bool,
+    /// Whether there are `wgmma` and the copy engine.
+    warpgroups: bool,
     shared_bytes: usize,
     on_cpu: bool,
     has_u64: bool,
@@ -68,6 +70,7 @@ impl Target {
         matrix: None,
         short_accumulator: false,
         async_copy: false,
+        warpgroups: false,
         shared_bytes: 16 << 10,
         on_cpu: false,
         has_u64: false,
@@ -92,6 +95,7 @@ impl Target {
     /// NVIDIA Hopper.
     pub const SM_90A: Self = Self {
         name: "sm_90a",
+        warpgroups: true,
         // Here `mma.sync` turns FP8 into 16-bit work.
         short_accumulator: false,
         shared_bytes: 227 << 10,
@@ -144,8 +148,8 @@ impl Target {
                 ..80 => Self::SM_75,
                 80..89 => Self::SM_80,
                 89 => Self::SM_89,
-                90..100 => Self::SM_90A,
-                100.. => Self::SM_120A,
+                90 => Self::SM_90A,
+                91.. => Self::SM_120A,
             }
         } else if let Some((_, chip)) = fingerprint.split_once("gfx") {
             match chip.split(':').next() {
@@ -199,14 +203,14 @@ impl Target {
         Self { converts: false, ..self }
     }
 
-    /// This target with no matrix instruction.
-    pub const fn without_matrix(self) -> Self {
-        Self { matrix: None, ..self }
-    }
-
     /// The shared memory of one cube.
     pub const fn shared_bytes(self) -> usize {
         self.shared_bytes
+    }
+
+    /// Whether there are warpgroup products, and a copy engine to feed them.
+    pub const fn has_warpgroups(self) -> bool {
+        self.warpgroups
     }
 
     /// Whether the device is really a CPU.

@@ -51,17 +51,19 @@ pub fn reduce_each(
     if team > shuffled {
         let rounds = comptime![rounds(shuffled, team, if shuffled > 1 { 16 } else { 4 })];
 
+        // Rounds take turns in two halves, so that one's barrier guards the other's memory.
+        let mut shared = Shared::<[u32]>::new_slice(comptime![rounds.len().min(2)] * count * units);
         let unit = UNIT_POS as usize;
         #[unroll]
         for round in 0..rounds.len() {
             let (stride, radix) = comptime![rounds[round]];
-            let mut shared = Shared::<[u32]>::new_slice(count * units);
+            let half = round % 2 * (count * units);
             #[unroll]
             for i in 0..count {
-                shared[unit + i * units] = values[i];
+                shared[half + unit + i * units] = values[i];
             }
             sync_cube();
-            let first = unit - unit / stride % radix * stride;
+            let first = half + unit - unit / stride % radix * stride;
             #[unroll]
             for i in 0..count {
                 values[i] = shared[first + i * units];
@@ -72,8 +74,7 @@ pub fn reduce_each(
                 }
             }
         }
-        // With more rounds, each one's barrier keeps the others' memory from being written too soon.
-        if rounds.len() == 1 {
+        if rounds.len() % 2 == 1 {
             sync_cube();
         }
     }

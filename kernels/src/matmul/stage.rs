@@ -34,7 +34,7 @@ impl TensorPlan {
 
     /// Whether codes can go to shared memory without passing through registers.
     fn copies_directly(self, side: Side) -> bool {
-        self.target.copies_asynchronously() && self.operand(side).feed != Feed::Halved
+        self.target.copies_asynchronously() && self.feed(side) != Feed::Halved
     }
 
     /// The shared memory of all stages.
@@ -146,7 +146,7 @@ impl Stages {
             for i in 0..plan.unit_chunks(side) {
                 let (row, word) = self.chunk(i);
                 let mut words = part::<u32>(held, 4 * i, 4usize);
-                if comptime![plan.operand(side).feed == Feed::Halved] {
+                if comptime![plan.feed(side) == Feed::Halved] {
                     #[unroll]
                     for j in 0..4usize {
                         words[j] = halve_as_fnuz(words[j], plan.operand(side).format);

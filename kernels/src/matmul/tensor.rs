@@ -1,4 +1,4 @@
-//! The product on a matrix instruction, fed through a pipeline of shared-memory stages.
+//! The product on a matrix instruction, kind through a pipeline of shared-memory stages.
 
 use super::epilogue::Epilogue;
 use super::stage::Stages;
@@ -58,14 +58,14 @@ pub fn tensor_product(
         for step in 0..plan.depth / plan.step {
             let at = Place { stage, k, first_run: step * plan.step / RUN };
             let mut weights = fragments(&w_stages, w, &work, &at, left, 0usize, plan.wave_tile.1);
-            if comptime![plan.operand(Side::Weights).feed == Feed::Direct] {
+            if comptime![plan.feed(Side::Weights) == Feed::Direct] {
                 settle_weights(&mut weights, k as u32 % 2, shape);
             }
             #[unroll]
             for strip in 0..plan.strips() {
                 let below = strip * mma.strip();
                 let activations = fragments(&x_stages, x, &work, &at, top, below, mma.strip());
-                let mut partial = if plan.promotes() {
+                let mut partial = if plan.promotes {
                     Array::<f32>::new(outputs)
                 } else {
                     part::<f32>(&sums, strip * outputs, outputs)
@@ -73,7 +73,7 @@ pub fn tensor_product(
                 multiply(&activations, &weights, &mut partial, shape, target);
                 #[unroll]
                 for i in 0..outputs {
-                    if plan.promotes() {
+                    if plan.promotes {
                         let (down, across) = output_place(i, mma);
                         let x_scale = step_scale(
                             &x_stages,
@@ -148,9 +148,10 @@ fn fragments(
     #[comptime] rows: usize,
 ) -> Array<u32> {
     let (side, plan) = comptime![(stages.side, stages.plan)];
-    let (fed, mma, runs, target) = (plan.operand(side), plan.mma, plan.lane_runs(), plan.target);
+    let (kind, mma, runs, target) = (plan.operand(side), plan.mma, plan.lane_runs(), plan.target);
+    let feed = plan.feed(side);
     let count = comptime![words_for(RUN, mma.w)];
-    let mut words = Array::<u32>::new(rows / mma.strip() * fed.terms() * runs * count);
+    let mut words = Array::<u32>::new(rows / mma.strip() * feed.terms() * runs * count);
     #[unroll]
     for held in 0..rows / mma.strip() {
         let row = first + lane_row(mma);
@@ -159,36 +160,30 @@ fn fragments(
         for i in 0..runs {
             let run = at.first_run + lane_group(mma) * runs + i;
             let codes = stages.run(at.stage, row, below, run);
-            let start = (held * fed.terms() * runs + i) * count;
-            if comptime![matches!(fed.feed, Feed::Direct | Feed::Halved)] {
+            let start = (held * feed.terms() * runs + i) * count;
+            if comptime![matches!(feed, Feed::Direct | Feed::Halved)] {
                 copy::<u32>(&codes, 0usize, &mut words, start, count);
             } else if comptime![mma.w == Format::F16] {
                 copy::<u32>(
-                    &widen_to_f16(&codes, RUN, fed.format, target),
+                    &widen_to_f16(&codes, RUN, kind.format, target),
                     0usize,
                     &mut words,
                     start,
                     count,
                 );
-            } else if comptime![fed.feed == Feed::Widened] {
+            } else if comptime![feed == Feed::Widened] {
                 // Runs of one block ask for its scale in the same words, so it is loaded once.
-                let sharing = fed.folded_runs().unwrap_or(1);
+                let sharing = kind.folded_runs().unwrap_or(1);
                 let block_start = at.first_run + lane_group(mma) * runs + i / sharing * sharing;
                 let scale = operand
                     .scale(work.row(side, stages.tile_row(row + below)), at.k + block_start * RUN);
-                let pairs = widen_to_bf16(
-                    &codes,
-                    scale,
-                    fed.folded_runs().is_some(),
-                    RUN,
-                    fed.format,
-                    target,
-                );
+                let pairs =
+                    widen_to_bf16(&codes, scale, kind.is_folded(), RUN, kind.format, target);
                 copy::<u32>(&pairs, 0usize, &mut words, start, count);
             } else {
                 let mut values = operand.codes.decode(&codes, RUN);
                 #[unroll]
-                for term in 0..fed.terms() {
+                for term in 0..feed.terms() {
                     copy::<u32>(
                         &take_bf16(&mut values, RUN, target),
                         0usize,

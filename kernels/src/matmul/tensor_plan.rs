@@ -1,30 +1,11 @@
 //! How a product is laid on a chip's matrix instruction.
 
+use super::request::{OperandType, Request};
 use super::work::Side;
 use crate::isa::Target;
 use crate::isa::mma::{BAND, Fragments, Mma};
 use crate::packing::{RUN, words_for};
 use lowbit_formats::Format;
-
-/// How an operand's scales change along K.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum InnerScales {
-    /// They do not.
-    None,
-    /// They do, every so many values, and a code times its scale is exactly a bf16.
-    Short(usize),
-    /// They do, every so many values, and may be any f32.
-    Long(usize),
-}
-
-/// What the planner knows of an operand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct OperandType {
-    /// The format of its codes.
-    pub format: Format,
-    /// Its scales along K.
-    pub scales: InnerScales,
-}
 
 /// How codes become what the instruction reads. Each way is exact.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,37 +20,18 @@ pub(super) enum Feed {
     Split(usize),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Fed {
-    pub format: Format,
-    pub scales: InnerScales,
-    pub feed: Feed,
-}
-
-impl Fed {
-    fn new(operand: OperandType, read_as: Format) -> Self {
-        let OperandType { format, scales } = operand;
-        let feed = match (format.bits(), read_as.bits()) {
-            _ if format == read_as => Feed::Direct,
-            (8, 8) => Feed::Halved,
-            (..=8, _) => Feed::Widened,
-            _ => Feed::Split((format.mantissa_bits as usize + 1).div_ceil(8)),
-        };
-        Self { format, scales, feed }
+impl Feed {
+    fn new(format: Format, read_as: Format) -> Self {
+        match (format.bits(), read_as.bits()) {
+            _ if format == read_as => Self::Direct,
+            (8, 8) => Self::Halved,
+            (..=8, _) => Self::Widened,
+            _ => Self::Split((format.mantissa_bits as usize + 1).div_ceil(8)),
+        }
     }
 
     pub fn terms(self) -> usize {
-        if let Feed::Split(terms) = self.feed { terms } else { 1 }
-    }
-
-    /// The adjacent runs that share a scale which is folded into their values, if there is one.
-    pub fn folded_runs(self) -> Option<usize> {
-        if let InnerScales::Short(every) = self.scales { Some(every / RUN) } else { None }
-    }
-
-    /// Whether its scales are applied to the sums of each step.
-    pub fn scales_sums(self) -> bool {
-        matches!(self.scales, InnerScales::Long(_))
+        if let Self::Split(terms) = self { terms } else { 1 }
     }
 }
 
@@ -78,8 +40,8 @@ impl Fed {
 pub struct TensorPlan {
     /// The instruction.
     pub mma: Mma,
-    x: Fed,
-    w: Fed,
+    x: OperandType,
+    w: OperandType,
     /// The waves of a cube, down and across.
     pub(super) waves: (usize, usize),
     /// The rows and columns of a wave's tile.
@@ -89,73 +51,101 @@ pub struct TensorPlan {
     /// The values along K in a stage: whole steps.
     pub depth: usize,
     pub(super) stages: usize,
+    /// Whether each step starts from zero, and is then added to the f32 sums.
+    pub promotes: bool,
     pub(super) target: Target,
 }
 
-impl TensorPlan {
-    /// The plan for `m` rows of activations, if the chip has an instruction that is exact for these
-    /// operands.
-    pub fn new(x: OperandType, w: OperandType, m: usize, target: Target) -> Option<Self> {
-        let (mma, step) = Self::instruction(x, w, target)?;
-        let (x, w) = (Fed::new(x, mma.x), Fed::new(w, mma.w));
-        if w.terms() > 1 {
-            return None;
+/// The waves of a cube, a wave's tile, and whether stages are deep.
+type Shape = ((usize, usize), (usize, usize), bool);
+
+/// The shapes to try, best first. A model takes small ones.
+fn shapes(request: &Request, strip: usize) -> Vec<Shape> {
+    let Request { x, w, m, tuning, target, .. } = *request;
+    match (tuning.tile, target.is_modelled(), m) {
+        (Some((rows, cols)), ..) => {
+            let wave = (rows.clamp(strip, 64), if cols <= 64 { BAND } else { 2 * BAND });
+            let divides = rows * cols > 0
+                && wave.0.is_multiple_of(strip)
+                && rows.is_multiple_of(wave.0)
+                && cols.is_multiple_of(wave.1);
+            [rows <= 32, false]
+                .iter()
+                .filter(|_| divides)
+                .map(|&deep| ((rows / wave.0, cols / wave.1), wave, deep))
+                .collect()
         }
+        (_, true, ..=8) => vec![((1, 2), (strip, 16), true), ((1, 1), (strip, 16), false)],
+        (_, true, _) => {
+            [((2, 2), (16, 32)), ((1, 2), (32, 16)), ((1, 2), (16, 16)), ((1, 1), (16, 16))]
+                .map(|(waves, tile)| (waves, tile, false))
+                .into()
+        }
+        (.., ..=32) => [(32, true), (16, true), (16, false)]
+            .map(|(cols, deep)| ((1, 4), (m.next_power_of_two().max(strip), cols), deep))
+            .into(),
+        (.., ..=64) => vec![((1, 4), (64, 32), false), ((2, 2), (32, 32), false)],
+        // Sums that are scaled by block need registers for the scales.
+        _ if x.scales_sums() || w.scales_sums() => {
+            vec![((2, 4), (32, 32), false), ((2, 2), (32, 32), false)]
+        }
+        _ => vec![((2, 4), (64, 32), false), ((1, 4), (64, 32), false), ((2, 2), (32, 32), false)],
+    }
+}
+
+impl TensorPlan {
+    /// The plan, if the chip has an instruction that is exact for these operands.
+    pub fn new(request: &Request) -> Option<Self> {
+        let Request { x, w, tuning, target, .. } = *request;
+        let (mma, least) = Self::instruction(x, w, target)
+            .filter(|(mma, _)| Feed::new(w.format, mma.w).terms() == 1)?;
+        let scales_sums = x.scales_sums() || w.scales_sums();
+        let promotes = scales_sums || mma.short_accumulator && !request.fast_accumulation;
         // With few activations the weights only stream past, best in pieces of a cache line.
-        let streaming = step.max((1024 / w.format.bits() as usize).next_power_of_two());
-        let strip = mma.strip();
-        // The waves, a wave's tile and a stage's depth, best first. A model takes small ones.
-        let shapes: &[_] = match (target.is_modelled(), m) {
-            (true, ..=8) => &[((1, 2), (strip, 16), 2 * step), ((1, 1), (strip, 16), step)],
-            (true, _) => &[
-                ((2, 2), (16, 32), step),
-                ((1, 2), (32, 16), step),
-                ((1, 2), (16, 16), step),
-                ((1, 1), (16, 16), step),
-            ],
-            (_, ..=32) => {
-                let rows = m.next_power_of_two().max(strip);
-                &[
-                    ((1, 4), (rows, 32), streaming),
-                    ((1, 4), (rows, 16), streaming),
-                    ((1, 4), (rows, 16), step),
-                ]
-            }
-            (_, ..=64) => &[((1, 4), (64, 32), step), ((2, 2), (32, 32), step)],
-            // Sums that are scaled by block need registers for the scales.
-            _ if x.scales_sums() || w.scales_sums() => {
-                &[((2, 4), (32, 32), step), ((2, 2), (32, 32), step)]
-            }
-            _ => &[((2, 4), (64, 32), step), ((1, 4), (64, 32), step), ((2, 2), (32, 32), step)],
+        let deep = if target.is_modelled() {
+            2 * least
+        } else {
+            least.max((1024 / w.format.bits() as usize).next_power_of_two())
         };
         // Copies through registers are only ever one stage ahead.
-        let rings: &[usize] = if target.copies_asynchronously() { &[3, 2] } else { &[2] };
-        let candidates = shapes.iter().flat_map(|&(waves, wave_tile, depth)| {
-            rings.iter().map(move |&stages| {
+        let rings = tuning
+            .stages
+            .map_or(if target.copies_asynchronously() { vec![3, 2] } else { vec![2] }, |stages| {
+                vec![stages]
+            });
+        let mut plans =
+            shapes(request, mma.strip()).into_iter().flat_map(|(waves, wave_tile, is_deep)| {
+                let depth = if is_deep { deep } else { least };
                 // Longer steps let a lane's runs share their scales.
-                let step = if x.scales_sums() || w.scales_sums() || x.terms() > 1 {
-                    step
+                let step = if scales_sums || Feed::new(x.format, mma.x).terms() > 1 {
+                    least
                 } else {
                     depth.min(128)
                 };
-                Self { mma, x, w, waves, wave_tile, step, depth, stages, target }
-            })
-        });
-        candidates.into_iter().find(|plan| {
-            plan.shared_bytes() <= target.shared_bytes() && plan.units() <= target.max_units()
+                rings.iter().map(move |&stages| Self {
+                    mma,
+                    x,
+                    w,
+                    waves,
+                    wave_tile,
+                    step,
+                    depth,
+                    stages,
+                    promotes,
+                    target,
+                })
+            });
+        plans.find(|plan| {
+            (2..=16).contains(&plan.stages)
+                && plan.units() <= target.max_units()
+                && plan.shared_bytes() <= target.shared_bytes()
         })
     }
 
-    /// The FP8 instruction if it takes both operands, and else a 16-bit one, with a step's depth.
+    /// The FP8 instruction if it takes both operands, and else a 16-bit one, with its shortest step.
     fn instruction(x: OperandType, w: OperandType, target: Target) -> Option<(Mma, usize)> {
-        let both = [x, w];
-        let steady = |depth: usize| {
-            both.iter().all(|it| !matches!(it.scales, InnerScales::Long(every) if every < depth))
-        };
-        let folds = both.iter().any(|it| matches!(it.scales, InnerScales::Short(_)));
-        if !both.iter().all(|it| it.format.is_signed()) {
-            return None;
-        }
+        let steady = |depth: usize| x.is_steady_over(depth) && w.is_steady_over(depth);
+        let folds = x.is_folded() || w.is_folded();
         if x.format.bits() == 8
             && !folds
             && steady(128)
@@ -164,13 +154,24 @@ impl TensorPlan {
             return Some((mma, 128));
         }
         // Folded scales, and bf16 or f32 values, need bf16's range.
-        let wide = folds || both.iter().any(|it| it.format.exponent_bits == 8);
+        let wide = folds || x.format.exponent_bits == 8 || w.format.exponent_bits == 8;
         let format = if wide { Format::BF16 } else { Format::F16 };
         target.mma(format, format).filter(|_| steady(64)).map(|mma| (mma, 64))
     }
 
-    pub(super) fn operand(self, side: Side) -> Fed {
+    pub(super) fn operand(self, side: Side) -> OperandType {
         if side == Side::Weights { self.w } else { self.x }
+    }
+
+    pub(super) fn feed(self, side: Side) -> Feed {
+        Feed::new(
+            self.operand(side).format,
+            if side == Side::Weights { self.mma.w } else { self.mma.x },
+        )
+    }
+
+    fn feeds(self) -> [Feed; 2] {
+        [Side::Activations, Side::Weights].map(|side| self.feed(side))
     }
 
     pub(super) fn tile_rows(self, side: Side) -> usize {
@@ -207,28 +208,23 @@ impl TensorPlan {
             mma: self.mma,
             bands: self.wave_tile.1 / BAND,
             words: self.lane_runs() * words_for(RUN, self.mma.w),
-            terms: self.x.terms(),
+            terms: self.feed(Side::Activations).terms(),
             units: self.units(),
         }
     }
 
-    /// Whether each step starts from zero, and is then added to the f32 sums.
-    pub(super) fn promotes(self) -> bool {
-        self.mma.short_accumulator || self.x.scales_sums() || self.w.scales_sums()
-    }
-
     /// What the instruction's sums must be multiplied by.
     pub(super) fn correction(self) -> f32 {
-        [self.x, self.w].iter().map(|it| if it.feed == Feed::Halved { 2.0 } else { 1.0 }).product()
+        self.feeds().iter().map(|&feed| if feed == Feed::Halved { 2.0 } else { 1.0 }).product()
     }
 
     fn shared_bytes(self) -> usize {
-        let model = if self.target.is_modelled() {
-            self.products() * self.fragments().model_bytes()
-        } else {
-            0
-        };
-        self.stage_bytes() + model
+        self.stage_bytes()
+            + if self.target.is_modelled() {
+                self.products() * self.fragments().model_bytes()
+            } else {
+                0
+            }
     }
 
     /// An upper bound on the loop iterations of one stage.
@@ -242,6 +238,6 @@ impl TensorPlan {
 
     /// Whether operands are decoded before the instruction reads them.
     pub fn decodes(self) -> bool {
-        [self.x, self.w].iter().any(|it| matches!(it.feed, Feed::Widened | Feed::Split(_)))
+        self.feeds().iter().any(|feed| matches!(feed, Feed::Widened | Feed::Split(_)))
     }
 }

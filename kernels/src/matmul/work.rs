@@ -20,7 +20,10 @@ pub struct Problem {
     w_batches: Sequence<Axis>,
     /// The length of a slice of K: a multiple of 256.
     slice_len: usize,
-    cubes: usize,
+    /// The rows of activations, as a row of `u32`, that go in turn to each matrix of weights.
+    groups: ComptimeOption<Input>,
+    /// The tiles, times the slices.
+    pub(super) cubes: usize,
 }
 
 /// One cube's tile of the output, and its slice of K.
@@ -43,24 +46,102 @@ pub(super) struct Work {
 impl Problem {
     /// This cube's work. Surplus cubes repeat the last one's, and write the same values.
     pub(super) fn work(&self, #[comptime] tile_m: usize, #[comptime] tile_n: usize) -> Work {
-        let (down, across) = ((self.m + (tile_m - 1)) / tile_m, (self.n + (tile_n - 1)) / tile_n);
-        let cube = usize::min(CUBE_POS, self.cubes - 1);
-        let (tile, layer) = (cube % (down * across), cube / (down * across));
+        self.work_of(usize::min(CUBE_POS, self.cubes - 1), &mut new_cursor(), tile_m, tile_n)
+    }
+
+    /// The work with this number. Calls that share a cursor must come in rising order.
+    pub(super) fn work_of(
+        &self,
+        number: usize,
+        cursor: &mut Array<usize>,
+        #[comptime] tile_m: usize,
+        #[comptime] tile_n: usize,
+    ) -> Work {
+        let (slices, rows) = self.slices();
+        let (slice, tile) = (number % slices, number / slices);
+        let across = (self.n + (tile_n - 1)) / tile_n;
+        let (whole, tile) = self.matrix_of(tile, across, cursor, tile_m);
+
+        let down = (whole.m + (tile_m - 1)) / tile_m;
         let band_start = tile / (across * BAND) * BAND;
-        let band_height = usize::min(down - band_start, BAND);
+        let band_height =
+            usize::max(usize::min(down, band_start + BAND), band_start + 1) - band_start;
         let in_band = tile - band_start * across;
-        let k_start = layer / self.batches * self.slice_len;
+        // Groups leave spare tiles, which start past the last row and have no K.
+        let exists = tile < down * across;
+        let k_start = slice * self.slice_len;
         Work {
-            m_start: (band_start + in_band % band_height) * tile_m,
-            n_start: in_band / band_height * tile_n,
+            m_start: select(
+                exists,
+                (band_start + in_band % band_height) * tile_m,
+                usize::max(whole.m, 1),
+            ),
+            n_start: select(exists, in_band / band_height * tile_n, 0usize),
             k_start,
-            k_end: usize::min(k_start + self.slice_len, self.k),
-            m: self.m,
+            k_end: select(exists, usize::min(k_start + self.slice_len, whole.k_end), 0usize),
+            m: usize::max(whole.m, 1),
             n: self.n,
-            x_first: strided(&self.x_batches, layer % self.batches),
-            w_first: strided(&self.w_batches, layer % self.batches),
-            output_first: layer * self.m,
+            x_first: whole.x_first,
+            w_first: whole.w_first,
+            output_first: slice * rows + whole.output_first,
         }
+    }
+
+    /// The work of the matrix that holds a tile, and the tile's number in it.
+    fn matrix_of(
+        &self,
+        tile: usize,
+        across: usize,
+        cursor: &mut Array<usize>,
+        #[comptime] tile_m: usize,
+    ) -> (Work, usize) {
+        #[comptime]
+        match &self.groups {
+            ComptimeOption::Some(sizes) => self.group(sizes, tile, across, cursor, tile_m),
+            ComptimeOption::None => {
+                let tiles = (self.m + (tile_m - 1)) / tile_m * across;
+                (self.whole(tile / tiles), tile % tiles)
+            }
+        }
+    }
+
+    /// Moves the cursor on to the group that holds a tile.
+    /// Rows that no group takes make one more, with no K.
+    fn group(
+        &self,
+        sizes: &Input,
+        tile: usize,
+        across: usize,
+        cursor: &mut Array<usize>,
+        #[comptime] tile_m: usize,
+    ) -> (Work, usize) {
+        let mut rows = self.group_rows(sizes, cursor[0], cursor[1]);
+        while cursor[0] < sizes.cols && tile >= cursor[2] + (rows + (tile_m - 1)) / tile_m * across
+        {
+            cursor[0] += 1;
+            cursor[1] += rows;
+            cursor[2] += (rows + (tile_m - 1)) / tile_m * across;
+            rows = self.group_rows(sizes, cursor[0], cursor[1]);
+        }
+        // With no rows left, the last one is still safe to read.
+        let first = usize::min(cursor[1], self.m - 1);
+        let whole = Work {
+            m_start: 0usize,
+            n_start: 0usize,
+            k_start: 0usize,
+            k_end: select(cursor[0] < sizes.cols, self.k, 0usize),
+            m: rows,
+            n: self.n,
+            x_first: first,
+            w_first: usize::min(cursor[0], sizes.cols - 1) * self.n,
+            output_first: first,
+        };
+        (whole, tile - cursor[2])
+    }
+
+    fn group_rows(&self, sizes: &Input, group: usize, first_row: usize) -> usize {
+        let size = sizes.code(0usize, usize::min(group, sizes.cols - 1)) as usize;
+        usize::min(select(group < sizes.cols, size, self.m), self.m - first_row)
     }
 
     /// The work that covers the whole of one batch's matrix.
@@ -89,6 +170,12 @@ impl Problem {
     pub(super) fn slices(&self) -> (usize, usize) {
         ((self.k + self.slice_len - 1) / self.slice_len, self.batches * self.m)
     }
+}
+
+/// A place in the groups: a group, its first row and its first tile.
+#[cube]
+pub(super) fn new_cursor() -> Array<usize> {
+    Array::<usize>::new(3usize)
 }
 
 /// One side of a product.

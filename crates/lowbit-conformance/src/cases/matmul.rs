@@ -202,6 +202,14 @@ pub(crate) fn add(suite: &mut Suite) {
     }
     suite.add("matmul/C is not read when beta is zero", unread_c);
     suite.add("matmul/leading axes broadcast", batches);
+    suite.add("matmul/fast accumulation", fast_accumulation);
+    for (x, w) in [
+        (In(Scheme::FP8_ROW), Scheme::FP8_ROW),
+        (In(Scheme::FP8_GROUP), Scheme::FP8_BLOCK),
+        (Plain(DType::BF16), Scheme::MXFP4),
+    ] {
+        suite.add(format!("matmul/groups of {x} by {w}"), move |device| groups(device, x, In(w)));
+    }
     for seed in 0..8 {
         suite.add(format!("matmul/random views {seed}"), move |device| random_views(device, seed));
     }
@@ -327,4 +335,60 @@ fn random_views(device: &Device, seed: u64) -> Outcome {
         (&[n, k], Held::In(random.pick(&schemes()))),
         View::ALL[1 + seed as usize % 3],
     )
+}
+
+/// Whole sums that stay under 2^13 are exact even if they are never promoted.
+fn fast_accumulation(device: &Device) -> Outcome {
+    let mut random = Random::new(16);
+    let mut side = |rows: usize| {
+        Side::new(
+            device,
+            &random.integers(rows * 640, 3),
+            &[rows, 640],
+            Held::Plain(DType::E4M3),
+            View::Dense,
+        )
+    };
+    let (x, w) = (side(70)?, side(40)?);
+    let expected: Vec<_> =
+        products(&x, &w, &[70, 40]).iter().map(|product| product.sum as f32).collect();
+    let actual = values(&Matmul::new(x.operand(), w.operand()).fast_accumulation().run()?)?;
+    ensure!(actual == expected, "the sums differ");
+    Ok(())
+}
+
+fn groups(device: &Device, x: Held, w: Held) -> Outcome {
+    let (mut random, [count, n]) = (Random::new(17), [5, 134]);
+    // Groups that are empty or ragged, that leave rows over, and that claim more than there are.
+    let cases = [
+        (400, 144, [0, 271, 1, 0, 128]),
+        (400, 144, [9, 0, 150, 0, 0]),
+        (400, 144, [0; 5]),
+        (400, 144, [3, u32::MAX, 7, 0, 1]),
+        (7, 1040, [2, 0, 1, 3, 0]),
+    ];
+    cases.into_iter().try_for_each(|(m, k, sizes)| {
+        let x = Side::new(device, &uneven(&mut random, &[m, k]), &[m, k], x, View::Dense)?;
+        let w = Side::new(
+            device,
+            &uneven(&mut random, &[count, n, k]),
+            &[count, n, k],
+            w,
+            View::Dense,
+        )?;
+        let owners: Vec<_> = (0..count)
+            .flat_map(|group| std::iter::repeat_n(group, sizes[group] as usize))
+            .take(m)
+            .collect();
+        let output = |i: usize| match owners.get(i / n) {
+            Some(&group) => Product::of(x.row(&[], 0, i / n), w.row(&[count], group, i % n)),
+            None => Product::of(&[], &[]),
+        };
+        let on_device = device.tensor(&sizes, [count])?;
+        let matmul = Matmul::new(x.operand(), w.operand()).groups(&on_device);
+        within(
+            format!("sizes {sizes:?}"),
+            expect_close(&matmul, k, |_| (0..m * n).map(output).collect()),
+        )
+    })
 }

@@ -5,7 +5,7 @@ mod discover;
 pub use discover::{UnusedDriver, unused_drivers};
 
 use crate::backend::{Backend, DeviceInfo, DeviceKind};
-use crate::gpu::{self, Gpu, KernelSource, Runtime, TestSettings};
+use crate::gpu::{self, Gpu, KernelSource, Runtime, TestSettings, Tuning};
 use crate::host::Host;
 use crate::{Error, Layout, Result, Tensor};
 use cubecl::prelude::Client;
@@ -96,13 +96,19 @@ impl Device {
         Ok(Self::from_backend(self.gpu()?.modelling(target)))
     }
 
+    /// This device with overrides of the planner's choices. The host has none.
+    pub fn with_tuning(&self, tuning: Tuning) -> Self {
+        self.adjusted(|gpu| gpu.tuning = tuning)
+    }
+
     /// This device with settings for tests. The host has none.
     pub fn with_test_settings(&self, settings: TestSettings) -> Self {
-        let mut gpu = match self.gpu() {
-            Ok(gpu) => gpu.clone(),
-            Err(_) => return self.clone(),
-        };
-        gpu.settings = settings;
+        self.adjusted(|gpu| gpu.settings = settings)
+    }
+
+    fn adjusted(&self, adjust: impl FnOnce(&mut Gpu)) -> Self {
+        let Ok(mut gpu) = self.gpu().cloned() else { return self.clone() };
+        adjust(&mut gpu);
         Self::from_backend(gpu)
     }
 

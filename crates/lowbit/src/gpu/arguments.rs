@@ -91,6 +91,7 @@ impl Gpu {
             codes.layout().height(),
             scaling.block,
             convention,
+            scaling.inverted,
         ))
     }
 }

@@ -1,14 +1,16 @@
 //! Launching the products.
 
 use super::arguments::{Access, axes};
-use super::matmul_plan::{Kernel, Plan};
-use super::{Gpu, launch};
-use crate::Result;
+use super::matmul_plan::{Kernel, MODELLED_TILES, Plan};
+use super::{Gpu, handle, launch};
 use crate::backend::{Buffer, Factor, MatmulWork, Scaling};
 use crate::quantized::row_alignment;
+use crate::tensor::packed_size;
+use crate::{Result, Tensor};
 use cubecl::prelude::*;
 use lowbit_formats::Format;
 use lowbit_kernels::Scales;
+use lowbit_kernels::isa::tma::{ByteMatrix, TileMapLaunch};
 use lowbit_kernels::matmul::*;
 use lowbit_kernels::packing::RUN;
 
@@ -23,34 +25,36 @@ pub(super) fn matmul(gpu: &Gpu, work: &MatmulWork) -> Result<Buffer> {
     let (rows, slices) = (work.batches * work.m, launcher.plan.slices);
     let format = work.output.format().unwrap_or(Format::F32);
     let output = gpu.output(rows.saturating_mul(work.pitch()), format)?;
-    let epilogue = launcher.epilogue(&output, format)?;
+    let w_scales = launcher.scales(&work.w, &work.w.outer)?;
 
     let max_bindings =
         gpu.client().map_or(u32::MAX, |client| client.properties().hardware.max_bindings);
     if slices == 1 && launcher.bindings() <= max_bindings as usize {
-        launcher.product(epilogue)?;
+        launcher.product(launcher.epilogue(&output, format, w_scales)?)?;
     } else {
+        // The product applies the weights' scales, since only it knows each row's group.
         let pitch = work.n.next_multiple_of(2);
         let partials = gpu.output((slices * rows).saturating_mul(pitch), Format::F32)?;
-        let (none, target) = (|| ComptimeOptionArgs::None, launcher.plan.target);
+        let (words, target) = (|| gpu.words(&partials, 2), launcher.plan.request.target);
         launcher.product(EpilogueLaunch::new(
-            gpu.words(&partials, 2),
+            words(),
             pitch,
             1.0,
-            none(),
-            none(),
+            None.into(),
+            w_scales,
             SequenceArg::new(),
             Format::F32,
             false,
             target,
         ))?;
+        let epilogue = launcher.epilogue(&output, format, None.into())?;
         launch!(
             gpu,
             sum_slices,
             (rows * pitch / 2).div_ceil(SUM_UNITS),
             SUM_UNITS,
-            gpu.words(&partials, 2),
-            launcher.problem(),
+            words(),
+            launcher.problem(None)?,
             epilogue
         );
     }
@@ -62,17 +66,19 @@ impl Launcher<'_> {
     fn bindings(&self) -> usize {
         let (x, w) = (&self.work.x, &self.work.w);
         let scalings = [&x.inner, &x.outer, &w.inner, &w.outer].into_iter().flatten();
-        3 + self.work.addends.len()
-            + scalings.map(|scaling| 1 + usize::from(scaling.global.is_some())).sum::<usize>()
+        3 + self.work.addends.len() + self.work.groups.iter().count() + scalings.count()
     }
 
     fn cubes(&self) -> usize {
         self.plan.tiles * self.plan.slices
     }
 
-    fn problem(&self) -> ProblemLaunch {
+    fn problem(&self, groups: Option<&Tensor>) -> Result<ProblemLaunch> {
         let MatmulWork { x, w, batches, m, n, k, .. } = self.work;
-        ProblemLaunch::new(
+        let groups = groups
+            .map(|sizes| self.gpu.input(sizes, Access::Gather, self.plan.request.target))
+            .transpose()?;
+        Ok(ProblemLaunch::new(
             *m,
             *n,
             *k,
@@ -80,8 +86,9 @@ impl Launcher<'_> {
             axes(&x.batches),
             axes(&w.batches),
             self.plan.slice_len,
+            groups.into(),
             self.cubes(),
-        )
+        ))
     }
 
     fn scales(
@@ -91,29 +98,35 @@ impl Launcher<'_> {
     ) -> Result<ComptimeOptionArgs<Scales>> {
         Ok(scaling
             .as_ref()
-            .map(|scaling| self.gpu.scales(scaling, &factor.codes, self.plan.target))
+            .map(|scaling| self.gpu.scales(scaling, &factor.codes, self.plan.request.target))
             .transpose()?
             .into())
     }
 
     fn operand(&self, factor: &Factor) -> Result<OperandLaunch> {
-        let len = match self.plan.kernel {
-            Kernel::Streamed(plan) => plan.len,
-            Kernel::Tiled(_) => RUN,
-            Kernel::Tensor(_) => row_alignment(factor.codes.dtype()),
+        let access = match self.plan.kernel {
+            Kernel::Streamed(plan) => Access::Pieces(plan.len),
+            Kernel::Tiled(_) => Access::Pieces(RUN),
+            Kernel::Tensor(_) => Access::Pieces(row_alignment(factor.codes.dtype())),
+            // Only the model of the copy engine reads these, a word at a time.
+            Kernel::Specialised(_) => Access::Gather,
         };
-        let codes = self.gpu.input(&factor.codes, Access::Pieces(len), self.plan.target)?;
+        let codes = self.gpu.input(&factor.codes, access, self.plan.request.target)?;
         Ok(OperandLaunch::new(codes, self.scales(factor, &factor.inner)?))
     }
 
-    fn epilogue(&self, output: &Buffer, format: Format) -> Result<EpilogueLaunch> {
-        let (work, target) = (self.work, self.plan.target);
+    fn epilogue(
+        &self,
+        output: &Buffer,
+        format: Format,
+        w_scales: ComptimeOptionArgs<Scales>,
+    ) -> Result<EpilogueLaunch> {
+        let (work, target) = (self.work, self.plan.request.target);
         let addend = |(tensor, factor): &_| {
             Ok(AddendLaunch::new(self.gpu.input(tensor, Access::Gather, target)?, *factor))
         };
         let addends = work.addends.iter().map(addend).collect::<Result<_>>()?;
-        let (x_scales, w_scales) =
-            (self.scales(&work.x, &work.x.outer)?, self.scales(&work.w, &work.w.outer)?);
+        let x_scales = self.scales(&work.x, &work.x.outer)?;
         let odd = work.pitch() % 2 == 1;
         let output = self.gpu.words(output, if format == Format::F32 && !odd { 2 } else { 1 });
         Ok(EpilogueLaunch::new(
@@ -130,7 +143,8 @@ impl Launcher<'_> {
     }
 
     fn product(&self, epilogue: EpilogueLaunch) -> Result<()> {
-        let (gpu, cubes, problem) = (self.gpu, self.cubes(), self.problem());
+        let (gpu, cubes, problem) =
+            (self.gpu, self.cubes(), self.problem(self.work.groups.as_ref())?);
         let (x, w) = (self.operand(&self.work.x)?, self.operand(&self.work.w)?);
         match self.plan.kernel {
             Kernel::Streamed(plan) => {
@@ -142,7 +156,55 @@ impl Launcher<'_> {
             Kernel::Tensor(plan) => {
                 launch!(gpu, tensor_product, cubes, plan.units(), x, w, problem, epilogue, plan)
             }
+            Kernel::Specialised(plan) => {
+                let target = self.plan.request.target;
+                let mapped = |operand, factor: &Factor, tile| {
+                    let matrix = factor.byte_matrix().expect("the planner checked");
+                    // SAFETY: the matrix is the tensor's rows and their padding, which its buffer holds.
+                    MappedLaunch::new(operand, unsafe {
+                        TileMapLaunch::of(handle(factor.codes.buffer()), matrix, tile, target)
+                    })
+                };
+                let (x, w) = (
+                    mapped(x, &self.work.x, plan.operand_copies().0),
+                    mapped(w, &self.work.w, plan.operand_copies().1),
+                );
+                let (a, b) = if plan.swaps() { (w, x) } else { (x, w) };
+                let resident = if target.is_native() {
+                    cubes.min(self.plan.multiprocessors)
+                } else {
+                    cubes.div_ceil(MODELLED_TILES)
+                };
+                launch!(
+                    gpu,
+                    specialised_product,
+                    resident,
+                    plan.units(),
+                    a,
+                    b,
+                    problem,
+                    epilogue,
+                    resident,
+                    plan
+                );
+            }
         }
         Ok(())
+    }
+}
+
+impl Factor {
+    /// The codes as one matrix, if their rows are evenly spaced and distinct, as the copy engine needs.
+    pub(super) fn byte_matrix(&self) -> Option<ByteMatrix> {
+        let (layout, dtype) = (self.codes.layout(), self.codes.dtype());
+        let cols = layout.cols().next_multiple_of(row_alignment(dtype));
+        let (rows, pitch) = match layout.row_axes()[..] {
+            [(1, _)] => (1, cols),
+            [(rows, pitch)] if pitch >= cols => (rows, pitch),
+            _ => return None,
+        };
+        let [offset, bytes, pitch] =
+            [layout.offset(), cols, pitch].map(|values| packed_size(values, dtype));
+        Some(ByteMatrix { offset, rows, bytes, pitch })
     }
 }

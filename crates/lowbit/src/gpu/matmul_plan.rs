@@ -1,11 +1,15 @@
 //! Choosing a product's kernel, tile and slices, from its shape and the target.
+//!
+//! M counts only by its power of two up to 128, so a handful of kernels serve every M.
 
 use super::Gpu;
-use crate::Result;
 use crate::backend::{Factor, MatmulPath, MatmulWork};
+use crate::{Error, Result};
 use lowbit_formats::{Block, DType};
 use lowbit_kernels::isa::Target;
-use lowbit_kernels::matmul::{InnerScales, OperandType, StreamedPlan, TensorPlan, TiledPlan};
+use lowbit_kernels::matmul::{
+    InnerScales, OperandType, Request, SpecialisedPlan, StreamedPlan, TensorPlan, TiledPlan,
+};
 use lowbit_kernels::packing::{RUN, word_group};
 
 /// Slices of K start on a multiple of every stage depth and block width.
@@ -22,53 +26,69 @@ pub(super) enum Kernel {
     Streamed(StreamedPlan),
     Tiled(TiledPlan),
     Tensor(TensorPlan),
+    Specialised(SpecialisedPlan),
 }
 
 pub(super) struct Plan {
     pub kernel: Kernel,
-    pub target: Target,
-    /// The tiles of all batches.
+    pub request: Request,
+    /// The tiles of all batches. With groups, as many as any sizes could need.
     pub tiles: usize,
     pub slice_len: usize,
     pub slices: usize,
-    decodes: bool,
+    pub multiprocessors: usize,
 }
 
 fn operand_type(factor: &Factor) -> OperandType {
-    let scales = match factor.inner.as_ref().map(|inner| (inner.scales.dtype(), inner.block)) {
-        Some((DType::E8M0 | DType::E4M3, Block::Tile { cols, .. })) => {
-            InnerScales::Short(cols as usize)
-        }
-        Some((_, Block::Tile { cols, .. })) => InnerScales::Long(cols as usize),
-        _ => InnerScales::None,
-    };
-    OperandType { format: factor.codes.format(), scales }
+    let (scales, scale_rows) =
+        match factor.inner.as_ref().map(|inner| (inner.scales.dtype(), inner.block)) {
+            Some((DType::E8M0 | DType::E4M3, Block::Tile { cols, .. })) => {
+                (InnerScales::Short(cols as usize), 1)
+            }
+            Some((_, Block::Tile { rows, cols })) => {
+                (InnerScales::Long(cols as usize), rows as usize)
+            }
+            _ => (InnerScales::None, 1),
+        };
+    OperandType { format: factor.codes.format(), scales, scale_rows }
 }
 
 impl Kernel {
-    fn choose(gpu: &Gpu, work: &MatmulWork, target: Target) -> Self {
-        let (x, w, m) = (operand_type(&work.x), operand_type(&work.w), work.m);
+    fn choose(gpu: &Gpu, work: &MatmulWork, request: &Request) -> Self {
+        let Request { x, w, m, tuning, target, .. } = *request;
         if target.on_cpu() {
             // Loads cost far more than sums, so each unit takes a large tile, and no barriers.
             let len = word_group(x.format).max(word_group(w.format)).max(4);
             let rows = m.next_power_of_two().min(16);
-            let cols = if rows < 4 { 4 } else { 8 };
-            return Self::Streamed(StreamedPlan { rows, cols, len, team: 1, units: 32, target });
+            return Self::Streamed(StreamedPlan {
+                rows,
+                cols: if rows < 4 { 4 } else { 8 },
+                len,
+                team: 1,
+                units: 32,
+                target,
+            });
         }
-        let tensor = TensorPlan::new(x, w, m, target).filter(|_| gpu.trusts(x, w));
-        match (m, tensor) {
+        // With few rows the product is bound by memory, and a warpgroup's tile would be mostly empty.
+        let tall = m > if target.is_modelled() { 8 } else { 64 };
+        let mappable = work.x.byte_matrix().is_some() && work.w.byte_matrix().is_some();
+        if tuning.unproven
+            && tall
+            && mappable
+            && let Some(plan) = SpecialisedPlan::new(request).filter(|_| gpu.trusts(x, w, true))
+        {
+            return Self::Specialised(plan);
+        }
+        match (m, TensorPlan::new(request).filter(|_| gpu.trusts(x, w, false))) {
             (_, Some(plan)) => Self::Tensor(plan),
-            (..=16, _) => {
-                let rows = m.next_power_of_two().min(4);
-                Self::Streamed(StreamedPlan {
-                    rows,
-                    cols: 4,
-                    len: RUN,
-                    team: 32,
-                    units: 128,
-                    target,
-                })
-            }
+            (..=16, _) => Self::Streamed(StreamedPlan {
+                rows: m.next_power_of_two().min(4),
+                cols: 4,
+                len: RUN,
+                team: 32,
+                units: 128,
+                target,
+            }),
             (..=64, _) => Self::Tiled(TiledPlan { tile_m: m.next_power_of_two(), tile_n: 64 }),
             _ => Self::Tiled(TiledPlan { tile_m: 128, tile_n: 128 }),
         }
@@ -79,30 +99,47 @@ impl Kernel {
             Self::Streamed(plan) => (plan.rows, plan.tile_n()),
             Self::Tiled(plan) => (plan.tile_m, plan.tile_n),
             Self::Tensor(plan) => plan.tile(),
+            Self::Specialised(plan) => plan.tile(),
         }
     }
 
-    /// The values along K of one pass of the main loop, and the iterations that it takes.
-    fn step(self) -> (usize, usize) {
-        match self {
+    /// The longest K that keeps a unit within the target's limit on loop iterations.
+    fn longest(self, target: Target) -> usize {
+        let (step, iterations) = match self {
             Self::Streamed(plan) => (plan.team * plan.len, 1),
             Self::Tiled(_) => (RUN, 2 + RUN / 4),
             Self::Tensor(plan) => (plan.depth, plan.stage_iterations()),
-        }
+            Self::Specialised(plan) => {
+                (plan.wgmma.depth(), plan.stage_iterations() * MODELLED_TILES)
+            }
+        };
+        (target.max_iterations() / iterations).saturating_mul(step) / SLICE_STEP * SLICE_STEP
     }
 }
 
+/// The tiles that each cube of a persistent kernel's model works through.
+pub(super) const MODELLED_TILES: usize = 3;
+
 impl Plan {
     pub(super) fn new(gpu: &Gpu, work: &MatmulWork) -> Result<Self> {
-        let formats = [
-            work.x.codes.format(),
-            work.w.codes.format(),
-            work.output.format().unwrap_or(work.x.codes.format()),
-        ];
-        let target = gpu.target_for(&formats);
-        let kernel = Kernel::choose(gpu, work, target);
-        let ((rows, cols), (step, iterations)) = (kernel.tile(), kernel.step());
-        let tiles = work.batches * work.m.div_ceil(rows) * work.n.div_ceil(cols);
+        let (x, w, tuning) = (operand_type(&work.x), operand_type(&work.w), gpu.tuning);
+        let target =
+            gpu.target_for(&[x.format, w.format, work.output.format().unwrap_or(x.format)]);
+        let groups = work.groups.as_ref().map_or(0, |sizes| sizes.len());
+        let m = work.m.div_ceil(groups.max(1));
+        let request =
+            Request { x, w, m, fast_accumulation: work.fast_accumulation, tuning, target };
+        let kernel = Kernel::choose(gpu, work, &request);
+        if matches!(kernel, Kernel::Streamed(_) | Kernel::Tiled(_))
+            && (tuning.tile.is_some() || tuning.stages.is_some())
+        {
+            return Err(Error::Unsupported {
+                device: gpu.info.name.clone(),
+                action: format!("multiply these operands with {tuning:?}"),
+            });
+        }
+        let (rows, cols) = kernel.tile();
+        let tiles = (work.batches * work.m.div_ceil(rows) + groups) * work.n.div_ceil(cols);
 
         // K is split to give every multiprocessor work, and to keep within the loop limit.
         let reported = gpu
@@ -113,37 +150,37 @@ impl Plan {
         } else {
             reported.map_or(USUAL_MULTIPROCESSORS, |count| count as usize)
         };
-        let for_speed = work
-            .k
-            .div_ceil((2 * multiprocessors / tiles).max(1))
-            .max(SHORTEST_SLICE)
-            .next_multiple_of(SLICE_STEP);
-        let longest =
-            (target.max_iterations() / iterations).saturating_mul(step) / SLICE_STEP * SLICE_STEP;
-        let slice_len = for_speed.min(longest);
+        let resident = if matches!(kernel, Kernel::Specialised(_)) { 1 } else { 2 };
+        let for_speed = match tuning.slices {
+            Some(slices) => work.k.div_ceil(slices.clamp(1, MAX_SLICES)),
+            None => {
+                work.k.div_ceil((resident * multiprocessors / tiles).max(1)).max(SHORTEST_SLICE)
+            }
+        };
+        let slice_len = for_speed.next_multiple_of(SLICE_STEP).min(kernel.longest(target));
         let slices = work.k.div_ceil(slice_len);
         if slices > MAX_SLICES {
             return Err(gpu.too_large("values along K", work.k, (MAX_SLICES * slice_len) as u128));
         }
-        let decodes = match kernel {
-            Kernel::Tensor(plan) => plan.decodes(),
-            _ => formats[..2].iter().any(|format| format.bits() < 32),
-        };
-        Ok(Self { kernel, target, tiles, slice_len, slices, decodes })
+        Ok(Self { kernel, request, tiles, slice_len, slices, multiprocessors })
     }
 
     pub(super) fn path(&self) -> MatmulPath {
-        let (kernel, instruction) = match self.kernel {
-            Kernel::Streamed(_) => ("streamed", "f32 fma".to_owned()),
-            Kernel::Tiled(_) => ("tiled", "f32 fma".to_owned()),
-            Kernel::Tensor(plan) => ("tensor", plan.mma.to_string()),
+        let narrow = self.request.x.format.bits().min(self.request.w.format.bits()) < 32;
+        let (kernel, instruction, decodes, short_accumulator) = match self.kernel {
+            Kernel::Streamed(_) => ("streamed", "f32 fma".to_owned(), narrow, false),
+            Kernel::Tiled(_) => ("tiled", "f32 fma".to_owned(), narrow, false),
+            Kernel::Tensor(plan) => {
+                ("tensor", plan.mma.to_string(), plan.decodes(), plan.mma.short_accumulator)
+            }
+            Kernel::Specialised(plan) => {
+                ("specialised", plan.wgmma.to_string(), plan.swaps(), plan.wgmma.is_fp8())
+            }
         };
-        let short_accumulator =
-            matches!(self.kernel, Kernel::Tensor(plan) if plan.mma.short_accumulator);
         MatmulPath {
             kernel,
             instruction,
-            decodes: self.decodes,
+            decodes,
             short_accumulator,
             tile: self.kernel.tile(),
             slices: self.slices,

@@ -15,6 +15,7 @@ use cubecl::prelude::{Client, CubeCount, CubeKernel};
 use cubecl::server::{Handle, ServerError};
 use lowbit_formats::Format;
 use lowbit_kernels::isa::Target;
+pub use lowbit_kernels::matmul::Tuning;
 pub use lowbit_kernels::source::KernelSource;
 pub(crate) use quantize::Tiling;
 use self_check::Verdicts;
@@ -48,6 +49,7 @@ pub(crate) struct Gpu {
     pub(crate) runtime: Runtime,
     pub(crate) target: Target,
     pub(crate) settings: TestSettings,
+    pub(crate) tuning: Tuning,
     info: DeviceInfo,
     /// What the self-checks have found. `None` where there are none to run.
     verdicts: Option<Arc<Verdicts>>,
@@ -97,6 +99,7 @@ impl Gpu {
             runtime: Runtime::Client(client),
             target,
             settings: TestSettings::default(),
+            tuning: Tuning::default(),
             info,
             verdicts,
         }
@@ -118,6 +121,7 @@ impl Gpu {
             runtime: Runtime::Offline(Arc::default()),
             target,
             settings: TestSettings::default(),
+            tuning: Tuning::default(),
             info,
             verdicts: None,
         }

@@ -200,7 +200,7 @@ impl<'a> Tiling<'a> {
             scheme.scale_shape(self.work.input.shape()),
             AmaxUse::Scale(scheme),
         )?;
-        Ok(Scaling { scales, block: scheme.block(), global: None })
+        Ok(Scaling { scales, block: scheme.block(), global: None, inverted: false })
     }
 }
 

@@ -3,9 +3,9 @@
 
 use super::Gpu;
 use crate::{Device, Error, Matmul, Operand, Result, Tensor};
-use lowbit_formats::{DType, Format, ScaleRule, Scheme, random::random_bits};
+use lowbit_formats::{Block, DType, Format, Scale, ScaleRule, Scheme, random::random_bits};
 use lowbit_kernels::isa::Target;
-use lowbit_kernels::matmul::{InnerScales, OperandType};
+use lowbit_kernels::matmul::{InnerScales, OperandType, Tuning};
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
@@ -14,8 +14,8 @@ use std::sync::{Mutex, PoisonError};
 enum Check {
     /// The conversions, and the arithmetic around them.
     Conversions(DType),
-    /// The matrix instruction that these operands take.
-    Product(OperandType, OperandType),
+    /// The matrix instruction that these operands take, with or without the unproven kernels.
+    Product(OperandType, OperandType, bool),
 }
 
 /// Each check that has run, and why it failed if it did.
@@ -44,7 +44,7 @@ impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Conversions(dtype) => write!(f, "the native conversions of {dtype}"),
-            Self::Product(x, w) => write!(
+            Self::Product(x, w, _) => write!(
                 f,
                 "the native product of {} and {}",
                 DType::from(x.format),
@@ -82,7 +82,7 @@ impl Check {
                 }
                 Ok(answers)
             }
-            Self::Product(x, w) => {
+            Self::Product(x, w, _) => {
                 // Small integers, whose sums are exact in any order.
                 let operand = |key: u32, rows: usize, operand: OperandType| {
                     let values =
@@ -96,7 +96,11 @@ impl Check {
                             ));
                         }
                         InnerScales::Short(_) => Scheme::MXFP8,
-                        InnerScales::Long(_) => Scheme::FP8_GROUP.with_rule(ScaleRule::Floor)?,
+                        InnerScales::Long(cols) => {
+                            let block =
+                                Block::Tile { rows: operand.scale_rows as u32, cols: cols as u32 };
+                            Scheme::new(DType::E4M3, block, Scale::PowerOfTwo(ScaleRule::Floor))?
+                        }
                     };
                     let quantized = values
                         .quantize(scheme.with_element(operand.format.into())?)?
@@ -123,7 +127,12 @@ impl Gpu {
                 .get(&check)
                 .map(Option::is_none);
             known.unwrap_or_else(|| {
-                let unchecked = Device::from_backend(Self { verdicts: None, ..self.clone() });
+                let tuning = Tuning {
+                    unproven: matches!(check, Check::Product(.., true)),
+                    ..Tuning::default()
+                };
+                let unchecked =
+                    Device::from_backend(Self { verdicts: None, tuning, ..self.clone() });
                 verdicts.passes(check, &unchecked, &Device::host())
             })
         })
@@ -139,8 +148,8 @@ impl Gpu {
     }
 
     /// Whether the matrix instruction can be relied on with these operands.
-    pub(super) fn trusts(&self, x: OperandType, w: OperandType) -> bool {
-        self.passes(Check::Product(x, w))
+    pub(super) fn trusts(&self, x: OperandType, w: OperandType, unproven: bool) -> bool {
+        self.passes(Check::Product(x, w, unproven))
     }
 
     /// The checks that have failed so far.
@@ -190,8 +199,8 @@ mod tests {
         for (format, scales) in
             [(Format::E2M1, InnerScales::Short(16)), (Format::E5M2, InnerScales::Long(128))]
         {
-            let operand = OperandType { format, scales };
-            assert!(gpu.trusts(operand, operand), "{:?}", gpu.fallbacks());
+            let operand = OperandType { format, scales, scale_rows: 1 };
+            assert!(gpu.trusts(operand, operand, false), "{:?}", gpu.fallbacks());
         }
     }
 
@@ -200,8 +209,8 @@ mod tests {
         let gpu = checked_model(Target::GFX1201);
         // An offline device fails every check, as a kernel that does not compile would.
         let (broken, verdicts) = (Device::offline(Target::GFX1201), gpu.verdicts.as_ref().unwrap());
-        let plain = OperandType { format: Format::E4M3, scales: InnerScales::None };
-        for check in [Check::Conversions(DType::E4M3), Check::Product(plain, plain)] {
+        let plain = OperandType { format: Format::E4M3, scales: InnerScales::None, scale_rows: 1 };
+        for check in [Check::Conversions(DType::E4M3), Check::Product(plain, plain, false)] {
             assert!(!verdicts.passes(check, &broken, &Device::host()));
         }
         assert_eq!(product_kernel(&gpu), "tiled");

@@ -55,14 +55,47 @@ impl<'a> Side<'a> {
     }
 }
 
-/// Decoded rows of activations.
-struct Panel<'a> {
-    rows: Rows<'a>,
+/// Adjacent rows of activations that meet one matrix of weights.
+#[derive(Clone, Copy)]
+struct Segment {
     height: usize,
-    /// The first row, in the activations and in the output, and the batch's first row of weights.
+    /// The first row, in the activations and in the output, and the matrix's first row of weights.
     x_first: usize,
     output_first: usize,
     w_first: usize,
+    /// Whether the rows are past the last group, and so have a product of zero.
+    spare: bool,
+}
+
+impl Segment {
+    fn part(self, top: usize, height: usize) -> Self {
+        Self { height, x_first: self.x_first + top, output_first: self.output_first + top, ..self }
+    }
+}
+
+/// The batches, or the groups, in the order of the output.
+fn segments(work: &MatmulWork) -> Result<Vec<Segment>> {
+    let Some(sizes) = &work.groups else {
+        let batch = |batch| {
+            let (x_first, w_first) =
+                (locate(&work.x.batches, batch), locate(&work.w.batches, batch));
+            Segment { height: work.m, x_first, output_first: batch * work.m, w_first, spare: false }
+        };
+        return Ok((0..work.batches).map(batch).collect());
+    };
+    let (sizes, mut next) = (sizes.to_vec::<u32>()?, 0);
+    let group = |group: usize| {
+        let (first, spare) = (next, group == sizes.len());
+        next = if spare { work.m } else { work.m.min(first.saturating_add(sizes[group] as usize)) };
+        Segment {
+            height: next - first,
+            x_first: first,
+            output_first: first,
+            w_first: group.min(sizes.len() - 1) * work.n,
+            spare,
+        }
+    };
+    Ok((0..=sizes.len()).map(group).collect())
 }
 
 struct Job<'a> {
@@ -88,19 +121,25 @@ pub(super) fn matmul(work: &MatmulWork) -> Result<Buffer> {
     let mut output = Memory::new((work.batches * work.m).saturating_mul(row_bytes))?;
     // Long rows make shorter panels, to bound the memory that each thread takes.
     let height = (16 * RESIDENT / job.k).clamp(4, TILE.0);
-    output.par_chunks_mut(work.m * row_bytes).enumerate().try_for_each(|(batch, output)| {
-        let panels = output.par_chunks_mut(height * row_bytes).enumerate();
-        panels.try_for_each(|(panel, output)| job.panel(batch, panel * height, output))
-    })?;
+    let mut rest = &mut output[..];
+    let panels = segments(work)?.into_iter().flat_map(|segment| {
+        let rows = rest.split_off_mut(..segment.height * row_bytes).unwrap_or_default();
+        rows.chunks_mut(height * row_bytes)
+            .enumerate()
+            .map(move |(i, rows)| (segment.part(i * height, rows.len() / row_bytes), rows))
+    });
+    panels
+        .collect::<Vec<_>>()
+        .into_par_iter()
+        .try_for_each(|(segment, output)| job.panel(segment, output))?;
     Ok(output.into())
 }
 
 impl Job<'_> {
-    /// Computes the rows of a batch's output from `top` on.
-    fn panel(&self, batch: usize, top: usize, output: &mut [u8]) -> Result<()> {
-        let work = self.work;
+    /// Computes a segment's rows of the output, decoding its activations once.
+    fn panel(&self, panel: Segment, output: &mut [u8]) -> Result<()> {
+        let (work, Segment { height, x_first, .. }) = (self.work, panel);
         let row_bytes = packed_size(work.pitch(), work.output);
-        let (height, x_first) = (output.len() / row_bytes, locate(&work.x.batches, batch) + top);
         // One more vector keeps rows of a power of two from sharing cache sets.
         let pitch = self.k + LANES;
         let mut memory = Memory::new(4 * (height * pitch + LANES))?;
@@ -115,13 +154,6 @@ impl Job<'_> {
             },
         );
         let rows = Rows { values: bytemuck::cast_slice(decoded), pitch };
-        let panel = Panel {
-            rows,
-            height,
-            x_first,
-            output_first: batch * work.m + top,
-            w_first: locate(&work.w.batches, batch),
-        };
 
         let mut tiles: Vec<Vec<&mut [u8]>> =
             (0..work.n.div_ceil(TILE.1)).map(|_| Vec::with_capacity(height)).collect();
@@ -136,26 +168,26 @@ impl Job<'_> {
         tiles.into_par_iter().enumerate().with_min_len(per_task).for_each(|(tile, output)| {
             let left = tile * TILE.1;
             let width = TILE.1.min(work.n - left);
-            self.finish(&panel, left, width, &self.sums(&panel, left, width), output);
+            self.finish(&panel, left, width, &self.sums(&panel, rows, left, width), output);
         });
         Ok(())
     }
 
     /// The sums of a tile, as `[group of weight rows][row]`.
-    fn sums(&self, panel: &Panel, left: usize, width: usize) -> Vec<[f32; WEIGHT_ROWS]> {
+    fn sums(&self, panel: &Segment, x: Rows, left: usize, width: usize) -> Vec<[f32; WEIGHT_ROWS]> {
         #[repr(align(64))]
         struct Weights([[u32; CHUNK + LANES]; WEIGHT_ROWS]);
         let mut weights = Weights([[0; CHUNK + LANES]; WEIGHT_ROWS]);
         let mut sums = vec![[0.0; WEIGHT_ROWS]; width.div_ceil(WEIGHT_ROWS) * panel.height];
         let span = (RESIDENT / panel.height).next_multiple_of(CHUNK);
-        for start in (0..self.k).step_by(span) {
+        for start in (0..if panel.spare { 0 } else { self.k }).step_by(span) {
             for (group, sums) in sums.chunks_mut(panel.height).enumerate() {
                 for col in (start..self.k.min(start + span)).step_by(CHUNK) {
                     let len = CHUNK.min(self.k - col);
                     for (row, out) in (group * WEIGHT_ROWS..width).zip(&mut weights.0) {
                         self.w.values(panel.w_first + left + row, col, &mut out[..len]);
                     }
-                    let x = Rows { values: &panel.rows.values[col..], ..panel.rows };
+                    let x = Rows { values: &x.values[col..], ..x };
                     let w = Rows {
                         values: bytemuck::cast_slice(weights.0.as_flattened()),
                         pitch: CHUNK + LANES,
@@ -170,7 +202,7 @@ impl Job<'_> {
     /// Scales a tile's sums, adds the addends, and writes its rows.
     fn finish(
         &self,
-        panel: &Panel,
+        panel: &Segment,
         left: usize,
         width: usize,
         sums: &[[f32; WEIGHT_ROWS]],

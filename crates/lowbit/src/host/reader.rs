@@ -6,7 +6,7 @@ use super::{blocks, lanes};
 use crate::Tensor;
 use crate::backend::{Buffer, Scaling};
 use crate::layout::locate;
-use lowbit_formats::{Block, Format, Global, codec};
+use lowbit_formats::{Block, Format, Global, codec, exact::Floats, scale::block_scale};
 use lowbit_kernels::packing::RUN;
 
 /// A tensor as rows. Floats are read as the bits of an f32.
@@ -64,6 +64,7 @@ pub(super) fn block_width(block: Block) -> usize {
 pub(super) struct ScaleReader {
     stored: Reader,
     global: Option<(u32, Global)>,
+    inverted: bool,
     block: Block,
     height: usize,
 }
@@ -77,6 +78,7 @@ impl ScaleReader {
         Self {
             stored: Reader::new(&scaling.scales),
             global,
+            inverted: scaling.inverted,
             block: scaling.block,
             height: codes.layout().height(),
         }
@@ -95,7 +97,11 @@ impl ScaleReader {
         for (i, out) in out.chunks_mut(CHUNK).enumerate() {
             self.stored.values(row, first + i * CHUNK, out);
         }
-        if let Some((global, convention)) = self.global {
+        if self.inverted {
+            out.iter_mut().for_each(|scale| {
+                *scale = block_scale(codec::ONE, *scale, Some(Global::Divides), Floats::Ieee)
+            });
+        } else if let Some((global, convention)) = self.global {
             lanes::apply_global(out, global, convention);
         }
     }

@@ -41,12 +41,23 @@ pub struct Matmul<'a> {
     c: Option<(&'a Tensor, f32)>,
     bias: Option<&'a Tensor>,
     output: DType,
+    groups: Option<&'a Tensor>,
+    fast_accumulation: bool,
 }
 
 impl<'a> Matmul<'a> {
     /// `A·Bᵀ`, in f32.
     pub fn new(a: impl Into<Operand<'a>>, b: impl Into<Operand<'a>>) -> Self {
-        Self { a: a.into(), b: b.into(), alpha: 1.0, c: None, bias: None, output: DType::F32 }
+        Self {
+            a: a.into(),
+            b: b.into(),
+            alpha: 1.0,
+            c: None,
+            bias: None,
+            output: DType::F32,
+            groups: None,
+            fast_accumulation: false,
+        }
     }
 
     /// Multiplies the product by `alpha`.
@@ -67,6 +78,21 @@ impl<'a> Matmul<'a> {
     /// Chooses the result's type: f32, f16 or bf16.
     pub fn output(self, output: DType) -> Self {
         Self { output, ..self }
+    }
+
+    /// Multiplies for a mixture of experts, in one launch. A is `[M, K]` and B is `[G, N, K]`, and
+    /// `sizes` is `[G]` of `u32`: the first `sizes[0]` rows of A meet matrix 0 of B, and so on.
+    ///
+    /// Sizes are read on the device, and may be zero. Rows past their sum have a product of zero,
+    /// and groups end at row M whatever their sizes say.
+    pub fn groups(self, sizes: &'a Tensor) -> Self {
+        Self { groups: Some(sizes), ..self }
+    }
+
+    /// Lets an FP8 instruction with a short accumulator keep its sums to the end, which is faster
+    /// and less accurate. Scales that change along K still need promotion, and get it.
+    pub fn fast_accumulation(self) -> Self {
+        Self { fast_accumulation: true, ..self }
     }
 
     /// Multiplies.
@@ -93,7 +119,10 @@ impl<'a> Matmul<'a> {
         b.check_signed("B")?;
         a.check_beside(b)?;
         check_wide("the result of matmul", self.output)?;
-        let Shapes { batch, m, n, k, result } = Shapes::of(a.shape(), b.shape())?;
+        let Shapes { batch, m, n, k, result } = match self.groups {
+            Some(sizes) => Shapes::grouped(a, b, sizes)?,
+            None => Shapes::of(a.shape(), b.shape())?,
+        };
 
         if let Some(bias) = self.bias.filter(|bias| bias.shape() != [n]) {
             return Err(shape_error!("the bias has shape {:?}, but N is {n}", bias.shape()));
@@ -108,13 +137,28 @@ impl<'a> Matmul<'a> {
             addends.extend((factor != 0.0).then_some((spread, factor)));
         }
 
-        let (x, w) = (self.a.factor(&batch)?, self.b.factor(&batch)?);
+        let w_batch = if self.groups.is_some() { &b.shape()[..1] } else { &batch };
+        let (x, w) = (self.a.factor(&batch)?, self.b.factor(w_batch)?);
         let batches = batch.iter().product::<usize>();
         // Against one matrix of weights, a batch of activations is one tall matrix.
         let (batches, m) = if b.layout().rows() == n { (1, batches * m) } else { (batches, m) };
         let k = if k == 0 { RUN } else { k };
+        let Self { alpha, output, fast_accumulation, .. } = *self;
+        let groups = self.groups.cloned();
         Ok((
-            MatmulWork { x, w, batches, m, n, k, alpha: self.alpha, addends, output: self.output },
+            MatmulWork {
+                x,
+                w,
+                batches,
+                m,
+                n,
+                k,
+                groups,
+                fast_accumulation,
+                alpha,
+                addends,
+                output,
+            },
             result,
         ))
     }
@@ -128,7 +172,31 @@ struct Shapes {
     result: Vec<usize>,
 }
 
+/// Keeps a kernel's search for its group short.
+const MAX_GROUPS: usize = 4096;
+
 impl Shapes {
+    fn grouped(a: &Tensor, b: &Tensor, sizes: &Tensor) -> Result<Self> {
+        a.check_beside(sizes)?;
+        if sizes.dtype() != DType::U32 {
+            return Err(Error::Type {
+                role: "the sizes of groups",
+                expected: "u32",
+                found: sizes.dtype(),
+            });
+        }
+        match (a.shape(), b.shape(), sizes.shape()) {
+            ([_, _], [groups, _, _], [count])
+                if groups == count && (1..=MAX_GROUPS).contains(groups) =>
+            {
+                Self::of(a.shape(), &b.shape()[1..])
+            }
+            (a, b, sizes) => Err(shape_error!(
+                "groups need A [M, K], B [G, N, K] and sizes [G], with G from 1 to {MAX_GROUPS}, not {a:?}, {b:?} and {sizes:?}"
+            )),
+        }
+    }
+
     fn of(a: &[usize], b: &[usize]) -> Result<Self> {
         let refuse = |why: &str| shape_error!("cannot multiply A {a:?} by B {b:?}: {why}");
         let ([a_rows @ .., k], [b_batch @ .., n, b_k]) = (a, b) else {
@@ -172,7 +240,7 @@ impl Operand<'_> {
         let (inner, outer) = match self.scaling {
             Some(scaling @ Scaling { block: Block::Tile { .. }, .. }) => (
                 Some(Scaling { global: None, ..scaling.clone() }),
-                scaling.global.as_ref().map(global_as_scaling).transpose()?,
+                scaling.global.as_ref().map(global_as_scaling),
             ),
             scaling => (None, scaling.cloned()),
         };
@@ -181,20 +249,13 @@ impl Operand<'_> {
 }
 
 /// A whole-tensor scale as the scaling of a whole-tensor block.
-fn global_as_scaling((global, convention): &(Tensor, Global)) -> Result<Scaling, Error> {
-    Ok(match convention {
-        Global::Multiplies => {
-            Scaling { scales: global.clone(), block: Block::Tensor, global: None }
-        }
-        Global::Divides => {
-            let one = global.device().tensor(&[1.0f32], [])?;
-            Scaling {
-                scales: one,
-                block: Block::Tensor,
-                global: Some((global.clone(), Global::Divides)),
-            }
-        }
-    })
+fn global_as_scaling((global, convention): &(Tensor, Global)) -> Scaling {
+    Scaling {
+        scales: global.clone(),
+        block: Block::Tensor,
+        global: None,
+        inverted: *convention == Global::Divides,
+    }
 }
 
 impl Tensor {

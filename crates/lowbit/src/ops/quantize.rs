@@ -170,6 +170,7 @@ impl<'a> QuantizeWork<'a> {
                     scales: input.sibling(scales, scheme.scale_dtype(), layout)?,
                     block: scheme.block(),
                     global: buffers.global.map(scalar).transpose()?.zip(scheme.global()),
+                    inverted: false,
                 }
             }
         };

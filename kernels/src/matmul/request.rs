@@ -1,0 +1,79 @@
+//! What the planners are told of a product.
+
+use crate::isa::Target;
+use crate::packing::RUN;
+use lowbit_formats::Format;
+
+/// How an operand's scales change along K.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum InnerScales {
+    /// They do not.
+    None,
+    /// They do, every so many values, and a code times its scale is exactly a bf16.
+    Short(usize),
+    /// They do, every so many values, and may be any f32.
+    Long(usize),
+}
+
+/// What the planner knows of an operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct OperandType {
+    /// The format of its codes.
+    pub format: Format,
+    /// Its scales along K.
+    pub scales: InnerScales,
+    /// The rows that share each of them.
+    pub scale_rows: usize,
+}
+
+impl OperandType {
+    /// The adjacent runs that share a scale which is folded into their values, if there is one.
+    pub(super) fn folded_runs(self) -> Option<usize> {
+        if let InnerScales::Short(every) = self.scales { Some(every / RUN) } else { None }
+    }
+
+    pub(super) fn is_folded(self) -> bool {
+        self.folded_runs().is_some()
+    }
+
+    /// Whether its scales are applied to sums.
+    pub(super) fn scales_sums(self) -> bool {
+        matches!(self.scales, InnerScales::Long(_))
+    }
+
+    /// Whether sums over `depth` values have one scale.
+    pub(super) fn is_steady_over(self, depth: usize) -> bool {
+        !matches!(self.scales, InnerScales::Long(every) if every < depth)
+    }
+}
+
+/// Overrides of the planner's choices, for benchmarks and for first runs on new hardware.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tuning {
+    /// Allows kernels that have never run on hardware and wait on barriers, so that a fault could
+    /// hang the device.
+    pub unproven: bool,
+    /// The rows and columns of a cube's tile, for a matrix instruction.
+    pub tile: Option<(usize, usize)>,
+    /// The stages in shared memory, for a matrix instruction.
+    pub stages: Option<usize>,
+    /// The slices that K is cut into, as far as it is long enough.
+    pub slices: Option<usize>,
+}
+
+/// A product to plan.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// The activations.
+    pub x: OperandType,
+    /// The weights.
+    pub w: OperandType,
+    /// The rows of activations that meet each matrix of weights.
+    pub m: usize,
+    /// Whether a short accumulator may keep its sums to the end.
+    pub fast_accumulation: bool,
+    /// The caller's overrides.
+    pub tuning: Tuning,
+    /// The chip.
+    pub target: Target,
+}

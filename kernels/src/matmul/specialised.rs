@@ -1,0 +1,223 @@
+//! The persistent, warp-specialised product. One unit feeds the copy engine, two warpgroups
+//! multiply, and each cube works through many tiles, so that the next tile loads during an epilogue.
+
+use super::epilogue::Epilogue;
+use super::ring::{Mapped, Ring};
+use super::specialised_plan::{CONSUMERS, SpecialisedPlan};
+use super::work::{Operand, Problem, Work, new_cursor};
+use crate::Words;
+use crate::isa::convert::widen_to_f16;
+use crate::isa::tma::address;
+use crate::isa::wgmma::{self, A_ROWS, ROW_BYTES, Registers, STEPS, WARPGROUP, descriptor};
+use crate::isa::widen::widen_to_bf16;
+use crate::packing::{RUN, copy};
+use cubecl::prelude::*;
+use lowbit_formats::Format;
+
+/// Computes every `stride`th tile, from the cube's own number on. `a` and `b` are the operands in
+/// the instruction's order.
+#[cube(launch_unchecked, create_dummy_kernel)]
+pub fn specialised_product(
+    a: &Mapped,
+    b: &Mapped,
+    problem: &Problem,
+    epilogue: &mut Epilogue,
+    stride: usize,
+    #[comptime] plan: SpecialisedPlan,
+) {
+    let mut ring = Ring::new(plan);
+    let first = select(CUBE_POS < stride, CUBE_POS, problem.cubes);
+    if plan.target.is_native() {
+        // 40 + 2 × 232 registers for each of 128 units is nearly all of a multiprocessor's.
+        if UNIT_POS as usize >= CONSUMERS * WARPGROUP {
+            wgmma::set_registers(comptime![Registers::Keep(40)]);
+            if UNIT_POS as usize == CONSUMERS * WARPGROUP {
+                let mut cursor = new_cursor();
+                for number in range_stepped(first, problem.cubes, stride) {
+                    let work = problem.work_of(number, &mut cursor, plan.tile().0, plan.tile().1);
+                    for k in range_stepped(work.k_start, work.k_end, plan.wgmma.depth()) {
+                        ring.produce(a, b, &work, k);
+                    }
+                }
+            }
+        } else {
+            wgmma::set_registers(comptime![Registers::Claim(232)]);
+            consume(a, b, problem, epilogue, &mut ring, (first, stride), plan);
+        }
+    } else {
+        consume(a, b, problem, epilogue, &mut ring, (first, stride), plan);
+    }
+}
+
+#[cube]
+fn consume(
+    a: &Mapped,
+    b: &Mapped,
+    problem: &Problem,
+    epilogue: &mut Epilogue,
+    ring: &mut Ring,
+    tiles: (usize, usize),
+    #[comptime] plan: SpecialisedPlan,
+) {
+    let (instruction, target) = (plan.wgmma, plan.target);
+    let outputs = instruction.outputs();
+    let top = UNIT_POS as usize / WARPGROUP * A_ROWS;
+    let mut cursor = new_cursor();
+    let mut partial = Array::<f32>::new(outputs);
+    for number in range_stepped(tiles.0, problem.cubes, tiles.1) {
+        let work = problem.work_of(number, &mut cursor, plan.tile().0, plan.tile().1);
+        let mut sums = Array::<f32>::new(outputs);
+        for k in range_stepped(work.k_start, work.k_end, instruction.depth()) {
+            // Asked for before the wait, so that they have arrived by the time they are used.
+            let scales = stage_scales(&a.operand, &b.operand, &work, k, plan);
+            ring.acquire(a, b, &work, k);
+            let (a_tile, b_tile) = ring.tiles();
+            let mut a_operand = Array::<u32>::new(4 * STEPS);
+            if instruction.is_fp8() {
+                a_operand[0] = descriptor(address(&ring.shared, a_tile + top * ROW_BYTES, target));
+            } else {
+                decode_weights(&ring.shared, a_tile, &a.operand, &work, k, &mut a_operand, plan);
+            }
+            let b_operand = descriptor(address(&ring.shared, b_tile, target));
+            if plan.promotes {
+                wgmma::multiply(
+                    &ring.shared,
+                    &a_operand,
+                    b_operand,
+                    &mut partial,
+                    false,
+                    instruction,
+                    plan.units(),
+                    target,
+                );
+                ring.release();
+                #[unroll]
+                for i in 0..outputs {
+                    sums[i] += partial[i] * scales[i / 2 % 2];
+                }
+            } else {
+                wgmma::multiply(
+                    &ring.shared,
+                    &a_operand,
+                    b_operand,
+                    &mut sums,
+                    true,
+                    instruction,
+                    plan.units(),
+                    target,
+                );
+                ring.release();
+            }
+        }
+
+        #[unroll]
+        for eight in 0..outputs / 4 {
+            let (first, column) = (4 * eight, wgmma::pair() * 2 + eight * 8);
+            #[unroll]
+            for i in 0..2usize {
+                if plan.swaps() {
+                    epilogue.store(
+                        &work,
+                        column + i,
+                        a_row(0usize, plan),
+                        sums[first + i],
+                        sums[first + i + 2],
+                    );
+                } else {
+                    epilogue.store(
+                        &work,
+                        a_row(i, plan),
+                        column,
+                        sums[first + 2 * i],
+                        sums[first + 2 * i + 1],
+                    );
+                }
+            }
+        }
+    }
+}
+
+/// The tile's row that is this unit's row `i` of A. Decoded weights may take any, and take adjacent
+/// ones, so that their outputs pair up along N.
+#[cube]
+fn a_row(#[comptime] i: usize, #[comptime] plan: SpecialisedPlan) -> usize {
+    let (top, row) = (UNIT_POS as usize / WARPGROUP * A_ROWS, wgmma::first_row());
+    if plan.swaps() { top + row + row % 8 + i } else { top + row + 8 * i }
+}
+
+/// What this unit's two rows of a stage's sums are multiplied by.
+#[cube]
+fn stage_scales(
+    a: &Operand,
+    b: &Operand,
+    work: &Work,
+    k: usize,
+    #[comptime] plan: SpecialisedPlan,
+) -> Array<f32> {
+    let mut scales = Array::<f32>::new(2usize);
+    #[unroll]
+    for i in 0..2usize {
+        scales[i] = b.scale(work.row(plan.sides.1, 0usize), k);
+        if plan.a.scales_sums() {
+            scales[i] *= a.scale(work.row(plan.sides.0, a_row(i, plan)), k);
+        }
+    }
+    scales
+}
+
+/// The two codes that start at a bit of a row of the tile of A, in the low bits of the result.
+#[cube]
+fn pair_at(
+    shared: &Words,
+    tile: usize,
+    row: usize,
+    bit: usize,
+    #[comptime] plan: SpecialisedPlan,
+) -> u32 {
+    let (shape, bits) = (plan.copies().0, 2 * plan.a.format.bits());
+    let (words, chunks) = (shape.bytes / 4, shape.bytes / 16);
+    let swizzle = if shape.is_swizzled() { row % 8 * chunks / 8 * 4 } else { 0usize.runtime() };
+    let (start, shift) = (tile / 4 + row * words, (bit % 32) as u32);
+    let low = shared.get(start + ((bit / 32) ^ swizzle)) >> shift;
+    if 32 % bits == 0 {
+        low & ((1u32 << bits) - 1)
+    } else {
+        let high = shared.get(start + usize::min(bit / 32 + 1, words - 1));
+        (low | ((high << 1) << (31u32 - shift))) & ((1u32 << bits) - 1)
+    }
+}
+
+/// Decodes this unit's weights of a stage into the instruction's registers.
+#[cube]
+fn decode_weights(
+    shared: &Words,
+    tile: usize,
+    w: &Operand,
+    work: &Work,
+    k: usize,
+    registers: &mut Array<u32>,
+    #[comptime] plan: SpecialisedPlan,
+) {
+    let (format, target) = (plan.a.format, plan.target);
+    let bits = format.bits() as usize;
+    let sharing = plan.a.folded_runs().unwrap_or(1);
+    #[unroll]
+    for step in 0..STEPS {
+        #[unroll]
+        for i in 0..2usize {
+            let (row, bit) = (a_row(i, plan), (wgmma::pair() * 2 + step * RUN) * bits);
+            let mut codes = Array::<u32>::new(1usize);
+            codes[0] = pair_at(shared, tile, row, bit, plan)
+                | (pair_at(shared, tile, row, bit + 8 * bits, plan) << (2 * format.bits()));
+            let pairs = if comptime![plan.wgmma.a == Format::F16] {
+                widen_to_f16(&codes, 4usize, format, target)
+            } else {
+                let scale =
+                    w.scale(work.row(plan.sides.0, row), k + step / sharing * sharing * RUN);
+                widen_to_bf16(&codes, scale, plan.a.is_folded(), 4usize, format, target)
+            };
+            copy::<u32>(&pairs, 0usize, registers, 4 * step + i, 1usize);
+            copy::<u32>(&pairs, 1usize, registers, 4 * step + i + 2, 1usize);
+        }
+    }
+}
