@@ -51,7 +51,8 @@ pub fn run(options: &Options) -> Result {
     let default = [1, 64].into_iter().chain(hardware.then_some(shape[0])).collect();
     options.rows.as_ref().unwrap_or(&default).iter().try_for_each(|&m| bench.products(m))?;
     header("bf16 in and out, beside a copy of as many bytes");
-    bench.bandwidth(hardware)
+    bench.bandwidth(hardware)?;
+    crate::products::call_cost(&bench.device)
 }
 
 impl Bench {

@@ -4,6 +4,8 @@ mod burn_peer;
 mod gpu;
 mod host;
 mod measure;
+mod products;
+mod sweep;
 
 use clap::Parser;
 
@@ -16,11 +18,17 @@ enum Command {
     Gpu(gpu::Options),
     /// The host backend beside PyTorch, torchao, ml_dtypes and float8
     Host(host::Options),
+    /// Products of real layers on a GPU, beside PyTorch
+    Products(products::Options),
+    /// `products` in many configurations, each under a time limit
+    Sweep(sweep::Options),
 }
 
 fn main() -> Result {
     match Command::parse() {
         Command::Gpu(options) => gpu::run(&options),
         Command::Host(options) => host::run(&options),
+        Command::Products(options) => products::run(&options),
+        Command::Sweep(options) => sweep::run(&options),
     }
 }

@@ -45,12 +45,15 @@ impl MachineCode {
     /// Compiles CUDA or HIP source as CubeCL would, and disassembles it.
     ///
     /// # Panics
-    /// If a tool is missing, or the source does not compile.
+    /// If a tool is missing, or the source does not compile as it was meant to.
     pub fn compile(source: &str, target: Target) -> Self {
         let folder = tempfile::tempdir().expect("a temporary folder");
         let object = folder.path().join("kernel.o");
         if target.language() == Language::Cuda {
-            std::fs::write(&object, rtc::nvrtc(source, target)).expect("a temporary file");
+            let (cubin, log) = rtc::nvrtc(source, target);
+            // NVIDIA's assembler says so when it serialises `wgmma` or ignores `setmaxnreg`.
+            assert!(log.contains("ptxas info") && !log.contains("Performance Loss"), "{log}");
+            std::fs::write(&object, cubin).expect("a temporary file");
             return Self::of_cubin(&object);
         }
         if target == Target::GFX950 {

@@ -15,14 +15,15 @@ fn load(relative: &str) -> Library {
     unsafe { Library::new(tool(relative)) }.unwrap_or_else(|error| panic!("{relative}: {error}"))
 }
 
-/// A cubin.
-pub(crate) fn nvrtc(source: &str, target: Target) -> Vec<u8> {
+/// A cubin, and what the assembler had to say.
+pub(crate) fn nvrtc(source: &str, target: Target) -> (Vec<u8>, String) {
     // NVRTC opens its builtins by name, which works once they are loaded.
     static NVRTC: LazyLock<[Library; 2]> = LazyLock::new(|| {
         ["cuda/lib/libnvrtc-builtins.so.13.0", "cuda/lib/libnvrtc.so.13"].map(load)
     });
     let options = [
         format!("--gpu-architecture={target}"),
+        "--ptxas-options=-v".into(),
         format!("--include-path={}", tool("cuda/include").display()),
     ];
     compile(&NVRTC[1], "nvrtc", "CUBIN", source, &options)
@@ -40,6 +41,7 @@ pub(crate) fn hiprtc(source: &str, target: Target) -> Vec<u8> {
         source,
         &options,
     )
+    .0
 }
 
 fn compile(
@@ -48,7 +50,7 @@ fn compile(
     product: &str,
     source: &str,
     options: &[String],
-) -> Vec<u8> {
+) -> (Vec<u8>, String) {
     let text = |text: &str| CString::new(text).expect("no NUL in source or options");
     let (source, options) =
         (text(source), options.iter().map(|option| text(option)).collect::<Vec<_>>());
@@ -73,9 +75,10 @@ fn compile(
             call!(format!("Get{what}"), program => Program, bytes.as_mut_ptr() => *mut u8);
             bytes[..size].to_vec()
         };
-        assert_eq!(status, 0, "{}", String::from_utf8_lossy(&fetch("ProgramLog")));
+        let log = String::from_utf8_lossy(&fetch("ProgramLog")).into_owned();
+        assert_eq!(status, 0, "{log}");
         let code = fetch(product);
         call!("DestroyProgram", &mut program => *mut Program);
-        code
+        (code, log)
     }
 }

@@ -1,6 +1,6 @@
 //! The conformance cases, on the host, on every device, and through the model of each chip.
 
-use lowbit::{Device, DeviceKind, Target};
+use lowbit::{Device, DeviceKind, Target, Tuning};
 use lowbit_tests::tool;
 use std::process::Command;
 
@@ -101,6 +101,17 @@ fn the_model_of_gfx1201_conforms() {
 #[test]
 fn the_products_of_a_webgpu_gpu_conform_within_the_default_limits() {
     conform_model(Target::WGSL, &["fault/", "matmul/", "limit/"]);
+}
+
+#[test]
+fn the_warp_specialised_products_of_sm_90a_conform() {
+    in_own_process(&[], || {
+        let model = Device::parse("wgpu").unwrap().modelling(Target::SM_90A).unwrap();
+        conform(
+            &model.with_tuning(Tuning { unproven: true, ..Tuning::default() }),
+            &["matmul/", "limit/"],
+        );
+    });
 }
 
 #[test]

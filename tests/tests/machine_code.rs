@@ -1,6 +1,6 @@
 //! The emitted source, through the vendors' real compilers: the expected instructions, no spills.
 
-use lowbit::{DType, Device, Matmul, Operand, Quantize, Scheme, Target, Tensor};
+use lowbit::{DType, Device, Matmul, Operand, Quantize, Scheme, Target, Tensor, Tuning};
 use lowbit_tests::MachineCode;
 
 const SIDE: usize = 8192;
@@ -119,6 +119,54 @@ fn nvidias_products_use_tensor_cores_and_an_asynchronous_pipeline() {
     ];
     for (target, m, x, w, instruction) in cases {
         expect(&product(target, m, x, w), &[instruction, "LDGSTS"], (target.name(), m, x, w));
+    }
+}
+
+#[test]
+fn hoppers_warp_specialised_products_use_warpgroups_and_the_copy_engine() {
+    type Options = for<'a> fn(Matmul<'a>, &'a Tensor) -> Matmul<'a>;
+    let (plain, fast, grouped): (Options, Options, Options) = (
+        |matmul, _| matmul,
+        |matmul, _| matmul.fast_accumulation(),
+        |matmul, sizes| matmul.groups(sizes),
+    );
+    let cases = [
+        (Some(Scheme::FP8_TENSOR), Scheme::FP8_TENSOR, plain, "QGMMA.64x128x32.F32.E4M3.E4M3"),
+        (Some(row(DType::E5M2)), Scheme::FP8_ROW, plain, "QGMMA.64x128x32.F32.E5M2.E4M3"),
+        (Some(Scheme::FP8_ROW), Scheme::FP8_ROW, fast, "QGMMA.64x256x32.F32.E4M3.E4M3"),
+        (Some(Scheme::FP8_GROUP), Scheme::FP8_BLOCK, plain, "QGMMA.64x128x32.F32.E4M3.E4M3"),
+        (Some(Scheme::FP8_GROUP), Scheme::FP8_BLOCK, grouped, "QGMMA.64x128x32.F32.E4M3.E4M3"),
+        (None, Scheme::MXFP4, plain, "HGMMA.64x256x16.F32.BF16"),
+        (None, Scheme::MXFP6, plain, "HGMMA.64x256x16.F32.BF16"),
+        (None, Scheme::NVFP4, grouped, "HGMMA.64x256x16.F32.BF16"),
+    ];
+    for (x_scheme, scheme, options, instruction) in cases {
+        let prepare = |device: &Device| {
+            let device = device.with_tuning(Tuning { unproven: true, ..Tuning::default() });
+            let x = square(DType::BF16)(&device)?;
+            let w = device.zeros(DType::BF16, [4, SIDE, SIDE])?.quantize(scheme)?;
+            Ok((
+                x_scheme.map(|scheme| x.quantize(scheme)).transpose()?,
+                x,
+                w,
+                device.zeros(DType::U32, [4])?,
+            ))
+        };
+        let codes = compile(Target::SM_90A, prepare, |(quantized, x, w, sizes)| {
+            options(
+                Matmul::new(quantized.as_ref().map_or(x.into(), Operand::from), w)
+                    .output(DType::BF16),
+                sizes,
+            )
+            .run()
+        });
+        expect(
+            &codes[0],
+            &[instruction, "UTMALDG.2D", "USETMAXREG.TRY_ALLOC", "USETMAXREG.DEALLOC"],
+            scheme.to_string(),
+        );
+        // With fewer registers at launch, the consumers would wait for theirs for ever.
+        assert_eq!((codes[0].registers, codes[0].count("WARPGROUP.DEPBAR")), (168, 1), "{scheme}");
     }
 }
 

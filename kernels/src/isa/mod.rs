@@ -3,6 +3,7 @@
 
 mod amd;
 pub mod arithmetic;
+pub mod barrier;
 pub mod convert;
 pub mod copy;
 mod float_decode;

@@ -1,7 +1,7 @@
 //! How CUDA spells each operation: inline PTX, as text for [`super::native`].
 
+use super::barrier::Signal;
 use super::mma::Mma;
-use super::tma::BarrierOp;
 use super::wgmma::{DESCRIPTOR_HIGH, Registers, STEP_BYTES, STEPS, Wgmma};
 use lowbit_formats::{Format, PtxType};
 
@@ -150,18 +150,21 @@ pub(super) const SHARED_ADDRESS: &str = "(uint32_t)__cvta_generic_to_shared(@0@)
 pub(super) const COPY_TILE: &str = "asm volatile(\"cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes \
     [%0], [%1, {%3, %4}], [%2];\" :: \"r\"(@1@), \"l\"(&@0@), \"r\"(@2@), \"r\"(@3@), \"r\"(@4@) : \"memory\");";
 
-/// Acts on the barrier at `@0@`, with the number `@1@`.
-pub(super) fn barrier(op: BarrierOp) -> String {
-    let body = match op {
-        BarrierOp::Init => "mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;",
-        BarrierOp::ArriveExpecting => "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;",
-        BarrierOp::Arrive => "mbarrier.arrive.shared::cta.b64 _, [%0], %1;",
-        BarrierOp::Wait => {
-            "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
-        }
+/// Signals the barrier at `@0@`, with the number `@1@`.
+pub(super) fn signal(signal: Signal) -> String {
+    let body = match signal {
+        Signal::Init => "mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;",
+        Signal::ArriveExpecting => "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;",
+        Signal::Arrive => "mbarrier.arrive.shared::cta.b64 _, [%0], %1;",
+        Signal::Landed => "mbarrier.complete_tx.shared::cta.b64 [%0], %1;",
     };
     format!("asm volatile(\"{body}\" :: \"r\"(@0@), \"r\"(@1@) : \"memory\");")
 }
+
+/// Waits for the phase of parity `@1@` of the barrier at `@0@`.
+pub(super) const WAIT_FOR_PHASE: &str = "asm volatile(\"{ .reg .pred p; AGAIN: \
+    mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }\" \
+    :: \"r\"(@0@), \"r\"(@1@) : \"memory\");";
 
 /// `setmaxnreg` is ignored unless the launch bounds name a number of cubes, which CubeCL's do not.
 pub(super) const ONE_CUBE_AT_A_TIME: &str =

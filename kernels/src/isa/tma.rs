@@ -1,7 +1,6 @@
-//! Hopper's copy engine, and the barriers in shared memory that it reports to.
-//!
-//! In the model, a copy is made at once by the whole cube, and barriers do nothing.
+//! Hopper's copy engine. In the model, a copy is made at once by the whole cube.
 
+use super::barrier::{Signal, signal};
 use super::{Target, native, ptx};
 use crate::Words;
 use cubecl::frontend::{
@@ -129,7 +128,7 @@ pub(super) fn swizzled(address: usize, #[comptime] span: usize) -> usize {
 #[cube]
 impl TileMap {
     /// Starts copying the tile at a row and a byte column to `to` bytes into `shared`. What lies
-    /// outside the matrix is zero. The barrier is told of the bytes as they land.
+    /// outside the matrix is zero. The barrier at that offset is told of the bytes as they land.
     pub fn load(
         &self,
         memory: &Words,
@@ -137,15 +136,16 @@ impl TileMap {
         col: usize,
         shared: &mut Words,
         to: usize,
-        barrier: u32,
+        barrier: usize,
+        #[comptime] target: Target,
     ) {
         let tile = comptime![self.tile];
         #[comptime]
         match &self.descriptor {
             ComptimeOption::Some(descriptor) => copy_tile(
                 descriptor,
-                shared_address(&*shared) + to as u32,
-                barrier,
+                address(&*shared, to, target),
+                address(&*shared, barrier, target),
                 col as u32,
                 row as u32,
             ),
@@ -164,6 +164,7 @@ impl TileMap {
                         word[0],
                     );
                 }
+                signal(Signal::Landed, shared, barrier, tile.size() as u32, UNIT_POS == 0, target);
             }
         }
     }
@@ -181,12 +182,6 @@ fn copy_tile(descriptor: &Descriptor, to: u32, barrier: u32, col: u32, row: u32)
     })
 }
 
-/// The address of shared memory, as instructions take it. The target must be native.
-#[cube]
-fn shared_address(shared: &Words) -> u32 {
-    address_of(shared.address(0usize))
-}
-
 #[cube]
 fn address_of(word: &u32) -> u32 {
     intrinsic!(|scope| native::expression(
@@ -199,26 +194,9 @@ fn address_of(word: &u32) -> u32 {
 /// The address of a byte of shared memory. In the model, the memory starts at zero.
 #[cube]
 pub fn address(shared: &Words, offset: usize, #[comptime] target: Target) -> u32 {
-    if target.is_native() { shared_address(shared) + offset as u32 } else { offset as u32 }
-}
-
-/// What can be done to a barrier, given its address and one number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum BarrierOp {
-    /// Sets the arrivals that complete each phase, and makes that known to the engine.
-    Init,
-    /// Arrives, and makes the phase wait for this many bytes too.
-    ArriveExpecting,
-    /// Arrives this many times.
-    Arrive,
-    /// Waits until the phase of this parity is complete.
-    Wait,
-}
-
-/// Acts on the barrier at an address.
-#[cube]
-pub fn barrier(#[comptime] op: BarrierOp, address: u32, number: u32, #[comptime] target: Target) {
     if target.is_native() {
-        native::run_on(comptime![ptx::barrier(op)], address, number);
+        address_of(shared.address(0usize)) + offset as u32
+    } else {
+        offset as u32
     }
 }

@@ -36,7 +36,8 @@ pub fn specialised_product(
                 for number in range_stepped(first, problem.cubes, stride) {
                     let work = problem.work_of(number, &mut cursor, plan.tile().0, plan.tile().1);
                     for k in range_stepped(work.k_start, work.k_end, plan.wgmma.depth()) {
-                        ring.produce(a, b, &work, k);
+                        ring.fill(a, b, &work, k);
+                        ring.advance();
                     }
                 }
             }
@@ -76,7 +77,7 @@ fn consume(
             if instruction.is_fp8() {
                 a_operand[0] = descriptor(address(&ring.shared, a_tile + top * ROW_BYTES, target));
             } else {
-                decode_weights(&ring.shared, a_tile, &a.operand, &work, k, &mut a_operand, plan);
+                decode_weights(&ring.shared, a_tile, &scales, &mut a_operand, plan);
             }
             let b_operand = descriptor(address(&ring.shared, b_tile, target));
             if plan.promotes {
@@ -145,7 +146,7 @@ fn a_row(#[comptime] i: usize, #[comptime] plan: SpecialisedPlan) -> usize {
     if plan.swaps() { top + row + row % 8 + i } else { top + row + 8 * i }
 }
 
-/// What this unit's two rows of a stage's sums are multiplied by.
+/// The scales of this unit's two rows at each step of a stage, as `[step][row]`.
 #[cube]
 fn stage_scales(
     a: &Operand,
@@ -154,13 +155,14 @@ fn stage_scales(
     k: usize,
     #[comptime] plan: SpecialisedPlan,
 ) -> Array<f32> {
-    let mut scales = Array::<f32>::new(2usize);
+    // Steps of one block ask for its scale in the same words, so it is loaded once.
+    let sharing = plan.a.folded_runs().unwrap_or(STEPS);
+    let b_scale = b.scale(work.row(plan.sides.1, 0usize), k);
+    let mut scales = Array::<f32>::new(2 * STEPS);
     #[unroll]
-    for i in 0..2usize {
-        scales[i] = b.scale(work.row(plan.sides.1, 0usize), k);
-        if plan.a.scales_sums() {
-            scales[i] *= a.scale(work.row(plan.sides.0, a_row(i, plan)), k);
-        }
+    for i in 0..2 * STEPS {
+        let row = work.row(plan.sides.0, a_row(i % 2, plan));
+        scales[i] = a.scale(row, k + i / 2 / sharing * sharing * RUN) * b_scale;
     }
     scales
 }
@@ -192,15 +194,13 @@ fn pair_at(
 fn decode_weights(
     shared: &Words,
     tile: usize,
-    w: &Operand,
-    work: &Work,
-    k: usize,
+    scales: &Array<f32>,
     registers: &mut Array<u32>,
     #[comptime] plan: SpecialisedPlan,
 ) {
     let (format, target) = (plan.a.format, plan.target);
     let bits = format.bits() as usize;
-    let sharing = plan.a.folded_runs().unwrap_or(1);
+
     #[unroll]
     for step in 0..STEPS {
         #[unroll]
@@ -212,9 +212,14 @@ fn decode_weights(
             let pairs = if comptime![plan.wgmma.a == Format::F16] {
                 widen_to_f16(&codes, 4usize, format, target)
             } else {
-                let scale =
-                    w.scale(work.row(plan.sides.0, row), k + step / sharing * sharing * RUN);
-                widen_to_bf16(&codes, scale, plan.a.is_folded(), 4usize, format, target)
+                widen_to_bf16(
+                    &codes,
+                    scales[2 * step + i],
+                    plan.a.is_folded(),
+                    4usize,
+                    format,
+                    target,
+                )
             };
             copy::<u32>(&pairs, 0usize, registers, 4 * step + i, 1usize);
             copy::<u32>(&pairs, 1usize, registers, 4 * step + i + 2, 1usize);

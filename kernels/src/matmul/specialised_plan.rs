@@ -3,6 +3,7 @@
 use super::request::{InnerScales, OperandType, Request};
 use super::work::Side;
 use crate::isa::Target;
+use crate::isa::barrier::BARRIER_BYTES;
 use crate::isa::tma::TileShape;
 use crate::isa::wgmma::{A_ROWS, WARPGROUP, Wgmma};
 use lowbit_formats::Format;
@@ -115,9 +116,9 @@ impl SpecialisedPlan {
         self.copies().0.size() + self.copies().1.size()
     }
 
-    /// The stages, and then two barriers of eight bytes for each.
+    /// The stages, and then two barriers for each.
     pub(super) fn ring_bytes(self) -> usize {
-        self.stages * (self.stage_bytes() + 16)
+        self.stages * (self.stage_bytes() + 2 * BARRIER_BYTES)
     }
 
     fn shared_bytes(self) -> usize {
@@ -130,7 +131,7 @@ impl SpecialisedPlan {
         3 + if self.target.is_native() {
             0
         } else {
-            self.wgmma.model_iterations() + self.stage_bytes().div_ceil(4 * self.units())
+            self.wgmma.model_iterations() + 40 + self.stage_bytes().div_ceil(4 * self.units())
         }
     }
 }

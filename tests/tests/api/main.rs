@@ -4,6 +4,7 @@ mod arithmetic;
 mod devices;
 mod errors;
 mod own_kernels;
+mod planning;
 mod ptx;
 mod scalars;
 mod tensors;

@@ -1,6 +1,6 @@
 //! Choosing a product's kernel, tile and slices, from its shape and the target.
 //!
-//! M counts only by its power of two up to 128, so a handful of kernels serve every M.
+//! M counts only by its power of two up to 256, so a handful of kernels serve every M.
 
 use super::Gpu;
 use crate::backend::{Factor, MatmulPath, MatmulWork};
