@@ -141,5 +141,6 @@ fn clang(source: &str, target: Target, object: &Path) {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/library.md")]
+#[doc = include_str!("../../docs/checkpoints.md")]
 #[doc = include_str!("../../docs/kernels.md")]
 struct Manual;

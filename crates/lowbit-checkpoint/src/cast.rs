@@ -1,25 +1,11 @@
-//! Casting every float tensor of a file.
+//! Casting every float tensor of a checkpoint.
 
-use crate::read::stored_type;
-use crate::write::{Existing, Planned, Writer};
-use crate::{Entry, Result, SafetensorsFile};
-use lowbit::{Cast, DType, Device, Overflow};
-use std::cmp::Reverse;
-use std::path::Path;
-
-/// The values that go to the device at a time. As f32 they fit WebGPU's smallest buffer limit.
-const PIECE: usize = 1 << 22;
-
-/// How to cast a file.
-#[derive(Clone, Copy, Debug)]
-pub struct CastOptions {
-    /// The type of every float tensor of the output.
-    pub to: DType,
-    /// What overflow gives.
-    pub overflow: Overflow,
-    /// What to do about an output that is there already.
-    pub existing: Existing,
-}
+use crate::entry::stored_type;
+use crate::header::Planned;
+use crate::piece::PIECE;
+use crate::rewrite::{Conversion, Sink, rewrite};
+use crate::{Checkpoint, Entry, Error, Output, Result, Sizes, described};
+use lowbit::{Cast, DType, Device, Overflow, Tensor};
 
 /// What a cast did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,85 +14,91 @@ pub struct CastReport {
     pub converted: usize,
     /// The other tensors, which were copied byte for byte.
     pub copied: usize,
-    /// The size of the input's tensors.
-    pub input_bytes: u64,
-    /// The size of the output's tensors.
-    pub output_bytes: u64,
+    /// The size of the tensors before and after.
+    pub sizes: Sizes,
     /// The values past the format's largest, which were clipped to it or became non-finite.
     pub out_of_range: u64,
     /// The NaNs that became the largest value, in a format that has no NaN.
     pub lost_nans: u64,
 }
 
-/// Writes `input` to `output` with every float tensor cast, unscaled. Names, shapes, other tensors
-/// and metadata are kept. `progress` is told of each so many bytes of input.
+/// Writes `input` with every float tensor cast, unscaled. Names, shapes and all else are kept.
 pub fn cast(
-    input: &SafetensorsFile,
-    output: &Path,
+    input: &Checkpoint,
+    output: Output,
     device: &Device,
-    options: CastOptions,
-    mut progress: impl FnMut(u64),
+    to: DType,
+    overflow: Overflow,
 ) -> Result<CastReport> {
-    let CastOptions { to, overflow, existing } = options;
-    let stored = |entry: &Entry| {
-        if entry.is_float() { stored_type(to) } else { entry.stored }
-    };
-    // Widest first, so that every tensor stays aligned to its own type.
-    let mut entries: Vec<_> = input.entries().collect();
-    entries.sort_by_key(|entry| Reverse(stored(entry).bitsize()));
-    let mut planned = Vec::new();
-    for entry in &entries {
-        let (dtype, len) = (stored(entry), entry.len());
-        if !(len * dtype.bitsize()).is_multiple_of(8) {
-            return Err(entry.error(format!(
-                "has {len} values, which as {to} are not the whole bytes that safetensors needs"
-            )));
-        }
-        planned.push(Planned {
-            name: &entry.name,
-            dtype,
-            shape: entry.shape,
-            size: len * dtype.bitsize() / 8,
-        });
+    let mut metadata = input.shards.iter().flat_map(|shard| &shard.metadata);
+    if input.config.declared()?.quantized || metadata.any(|all| all.contains_key(described::KEY)) {
+        return Err(Error::unsupported(input.path(), "is quantized, so dequantize it first"));
     }
-
-    let mut writer = Writer::create(output, input.path(), existing, &planned, input.metadata())?;
-    let mut report = CastReport::default();
-    for (entry, planned) in entries.iter().zip(&planned) {
-        report.input_bytes += entry.size_bytes() as u64;
-        report.output_bytes += planned.size as u64;
-        *if entry.is_float() { &mut report.converted } else { &mut report.copied } += 1;
-        if entry.stored == planned.dtype {
-            writer.write(entry.bytes)?;
-            progress(entry.size_bytes() as u64);
-            continue;
-        }
-        for start in (0..entry.len()).step_by(PIECE) {
-            let piece =
-                entry.load_for_cast(&Device::host(), start..entry.len().min(start + PIECE), to)?;
-            writer.write(
-                &Cast::new(&piece.to_device(device)?, to).overflow(overflow).run()?.to_bytes()?,
-            )?;
-            report.count_losses(&piece, to)?;
-            progress((piece.len() * entry.stored.bitsize() / 8) as u64);
-        }
-    }
-    writer.finish()?;
-    Ok(report)
+    let floats = input.entries().filter(Entry::is_float);
+    let converted = floats.count();
+    let casts: Vec<_> = input
+        .entries()
+        .filter(|entry| entry.is_float() && !entry.is(stored_type(to)))
+        .map(|entry| Casting { entry, device, to, overflow })
+        .collect();
+    let (losses, sizes) = rewrite(input, output, &casts, None)?;
+    Ok(CastReport {
+        converted,
+        copied: input.entries().count() - converted,
+        sizes,
+        out_of_range: losses.iter().map(|losses| losses.out_of_range).sum(),
+        lost_nans: losses.iter().map(|losses| losses.nans).sum(),
+    })
 }
 
-impl CastReport {
-    fn count_losses(&mut self, piece: &lowbit::Tensor, to: DType) -> Result<()> {
-        let Some(format) = to
-            .format()
-            .filter(|format| piece.dtype().format().is_some_and(|from| !format.holds(from)))
-        else {
+struct Casting<'a> {
+    entry: Entry<'a>,
+    device: &'a Device,
+    to: DType,
+    overflow: Overflow,
+}
+
+#[derive(Default)]
+struct Losses {
+    out_of_range: u64,
+    nans: u64,
+}
+
+impl Conversion for Casting<'_> {
+    type Report = Losses;
+
+    fn inputs(&self) -> Vec<Entry<'_>> {
+        vec![self.entry]
+    }
+
+    fn outputs(&self) -> Vec<Planned> {
+        let Entry { name, shape, .. } = self.entry;
+        vec![Planned { name: name.into(), dtype: stored_type(self.to), shape: shape.into() }]
+    }
+
+    fn run(&self, sink: &Sink) -> Result<Losses> {
+        let (Self { entry, device, to, overflow }, mut losses) = (self, Losses::default());
+        for start in (0..entry.len()).step_by(PIECE) {
+            let piece =
+                entry.load_range(&Device::host(), start..entry.len().min(start + PIECE), *to)?;
+            let cast = Cast::new(&piece.to_device(device)?, *to).overflow(*overflow).run()?;
+            sink.write_values(entry.name, start, &cast)?;
+            losses.count(&piece, *to)?;
+        }
+        Ok(losses)
+    }
+}
+
+impl Losses {
+    fn count(&mut self, piece: &Tensor, to: DType) -> Result<()> {
+        let formats = to.format().zip(piece.dtype().format());
+        let Some((format, _)) = formats.filter(|(to, from)| !to.holds(*from)) else {
             return Ok(());
         };
         let (max, values) = (format.max_value(), piece.cast(DType::F32)?.to_vec::<f32>()?);
         self.out_of_range += values.iter().filter(|value| value.abs() > max).count() as u64;
         if !format.has_nan() {
-            self.lost_nans += values.iter().filter(|value| value.is_nan()).count() as u64;
+            self.nans += values.iter().filter(|value| value.is_nan()).count() as u64;
         }
         Ok(())
     }

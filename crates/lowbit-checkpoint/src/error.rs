@@ -21,10 +21,12 @@ pub enum Error {
         source: std::io::Error,
     },
     /// The file is not what it should be.
-    #[error("{path:?} is not a valid safetensors file: {reason}")]
+    #[error("{path:?} is not a valid {kind}: {reason}")]
     Damaged {
         /// The file.
         path: PathBuf,
+        /// What it should be.
+        kind: &'static str,
         /// What is wrong with it.
         reason: String,
     },
@@ -38,11 +40,27 @@ pub enum Error {
         /// What is wrong, as the end of a sentence.
         problem: String,
     },
+    /// The checkpoint as a whole cannot be read or converted as asked.
+    #[error("{path:?} {problem}")]
+    Unsupported {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong, as the end of a sentence.
+        problem: String,
+    },
+    /// A pattern for tensors' names is malformed, or matches none.
+    #[error("the pattern {pattern:?} {problem}")]
+    Pattern {
+        /// The pattern.
+        pattern: String,
+        /// What is wrong, as the end of a sentence.
+        problem: String,
+    },
     /// The output is there already.
     #[error("{0:?} already exists")]
     Exists(PathBuf),
-    /// The output would replace the input.
-    #[error("{0:?} is the input, which is never replaced")]
+    /// The output is the input, holds part of it, or lies inside it.
+    #[error("{0:?} is the input or overlaps it, and the input is never changed")]
     OutputIsInput(PathBuf),
     /// The device failed.
     #[error(transparent)]
@@ -52,5 +70,20 @@ pub enum Error {
 impl Error {
     pub(crate) fn io(action: &'static str, path: &Path) -> impl Fn(std::io::Error) -> Self {
         move |source| Self::Io { action, path: path.to_owned(), source }
+    }
+
+    pub(crate) fn damaged(kind: &'static str, path: &Path, reason: impl ToString) -> Self {
+        // A parser's message may quote the file.
+        let escape = |c: char| if c.is_control() { c.escape_default().collect() } else { vec![c] };
+        let reason = reason.to_string().chars().flat_map(escape).collect();
+        Self::Damaged { path: path.to_owned(), kind, reason }
+    }
+
+    pub(crate) fn tensor(path: &Path, name: &str, problem: impl ToString) -> Self {
+        Self::Tensor { path: path.to_owned(), name: name.to_owned(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn unsupported(path: &Path, problem: impl ToString) -> Self {
+        Self::Unsupported { path: path.to_owned(), problem: problem.to_string() }
     }
 }

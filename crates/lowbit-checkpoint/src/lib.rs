@@ -1,14 +1,36 @@
-//! Safetensors files in and out of lowbit tensors.
+//! Quantized checkpoints in and out of lowbit tensors.
 //!
-//! Files are read through memory maps and written in pieces, so neither has to fit in memory or in
-//! one device buffer. An output appears whole or not at all.
+//! A [`Checkpoint`] is a safetensors file, a GGUF file or a model folder. It is read through memory
+//! maps and converted in pieces, so it need not fit in memory or in one device buffer. An output
+//! appears whole or not at all.
 
+mod blocks;
 mod cast;
+mod checkpoint;
+mod config;
+mod dequantize;
+mod described;
+mod entry;
 mod error;
-mod read;
-mod write;
+mod gguf;
+mod header;
+mod layout;
+mod output;
+mod piece;
+mod quantize;
+mod recognise;
+mod rewrite;
+mod select;
+mod weight;
 
-pub use cast::{CastOptions, CastReport, cast};
+pub use cast::{CastReport, cast};
+pub use checkpoint::Checkpoint;
+pub use dequantize::dequantize;
+pub use entry::Entry;
 pub use error::{Error, Result};
-pub use read::{Entry, SafetensorsFile};
-pub use write::Existing;
+pub use layout::Layout;
+pub use output::{Existing, Output};
+pub use quantize::{LayerReport, QuantizeOptions, QuantizeReport, quantize};
+pub use rewrite::{Sizes, save};
+pub use select::is_layer;
+pub use weight::{Contents, Weight};

@@ -1,51 +1,35 @@
 //! `lowbit cast`.
 
-use crate::output::{print, print_json, progress, size};
+use crate::files::{Destination, INPUT_HELP};
+use crate::output::{print, print_json, size};
 use crate::{Common, Result};
 use lowbit::{DType, Overflow};
-use lowbit_checkpoint::{CastOptions, Error, Existing, SafetensorsFile};
+use lowbit_checkpoint::Checkpoint;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A safetensors file
-    #[arg(value_name = "IN")]
+    #[arg(value_name = "IN", help = INPUT_HELP)]
     input: PathBuf,
-    /// The safetensors file to write
-    #[arg(value_name = "OUT")]
-    output: PathBuf,
+    #[command(flatten)]
+    destination: Destination,
     /// e4m3, e5m2, e4m3fnuz, e5m2fnuz, e2m3, e3m2, e2m1, e8m0, f16, bf16 or f32
     #[arg(long, value_name = "FORMAT")]
     to: DType,
     /// Let overflow give infinity or NaN, where the format has one
     #[arg(long)]
     no_saturate: bool,
-    /// Replace OUT if it exists
-    #[arg(long)]
-    force: bool,
     #[command(flatten)]
     common: Common,
 }
 
 pub fn run(options: &Options) -> Result {
-    let input = SafetensorsFile::open(&options.input)?;
+    let input = Checkpoint::open(&options.input)?;
     let (device, to) = (options.common.device()?, options.to);
     let overflow = if options.no_saturate { Overflow::NonFinite } else { Overflow::Saturate };
-    let existing = if options.force { Existing::Replace } else { Existing::Keep };
-    let bar = progress(input.entries().map(|entry| entry.size_bytes() as u64).sum());
-    let report = match lowbit_checkpoint::cast(
-        &input,
-        &options.output,
-        &device,
-        CastOptions { to, overflow, existing },
-        |bytes| bar.inc(bytes),
-    ) {
-        Err(error @ Error::Exists(_)) => {
-            return Err(format!("{error}; pass --force to replace it").into());
-        }
-        report => report?,
-    };
-    drop(bar);
+    let report = options
+        .destination
+        .write(|output| lowbit_checkpoint::cast(&input, output, &device, to, overflow))?;
 
     if options.common.json {
         return print_json(&serde_json::json!({
@@ -53,13 +37,13 @@ pub fn run(options: &Options) -> Result {
             "format": to.name(),
             "converted": report.converted,
             "copied": report.copied,
-            "input_bytes": report.input_bytes,
-            "output_bytes": report.output_bytes,
+            "input_bytes": report.sizes.input_bytes,
+            "output_bytes": report.sizes.output_bytes,
             "out_of_range": report.out_of_range,
             "lost_nans": report.lost_nans,
         }));
     }
-    let (before, after) = (size(report.input_bytes), size(report.output_bytes));
+    let (before, after) = (size(report.sizes.input_bytes), size(report.sizes.output_bytes));
     print(format!(
         "Cast {} tensors to {to} on {device}, and copied {}: {before} to {after}",
         report.converted, report.copied

@@ -5,7 +5,7 @@ use crate::emit::{Activations, fp8_partner, in_native_fp8};
 use crate::output::{driver_hints, print, print_json, printable, progress, size, table};
 use crate::{Common, Result};
 use lowbit::{DType, Device, Matmul, Operand, Scheme, Tensor};
-use lowbit_checkpoint::{Entry, SafetensorsFile};
+use lowbit_checkpoint::{Checkpoint, Entry, is_layer};
 use lowbit_conformance::Random;
 use lowbit_conformance::reference::{Product, error_bound};
 use serde::Serialize;
@@ -20,7 +20,7 @@ const CHECKED: usize = 256;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A safetensors file [default: a seeded 2048×2048 layer]
+    /// A safetensors file, a GGUF file or a model folder [default: a seeded 2048×2048 layer]
     #[arg(value_name = "IN")]
     input: Option<PathBuf>,
     /// The matrix to take [default: the largest that is not an embedding or the output head]
@@ -88,19 +88,20 @@ fn load(options: &Options) -> Result<(String, Tensor)> {
             Device::host().tensor(&values, [BUILT_IN; 2])?.cast(DType::BF16)?,
         ));
     };
-    let file = SafetensorsFile::open(path)?;
-    let is_layer = |entry: &Entry| {
-        !["embed", "lm_head", "wte", "wpe"].iter().any(|word| entry.name.contains(word))
-    };
-    let entry = match &options.weight {
-        Some(name) => file.entry(name)?,
-        None => {
-            let best = file.entries().filter(is_matrix).min_by_key(|entry| {
-                (!is_layer(entry), std::cmp::Reverse(entry.len()), entry.name.clone())
-            });
-            best.ok_or_else(|| format!("{path:?} holds no float matrix"))?
-        }
-    };
+    let file = Checkpoint::open(path)?;
+    let contents = file.contents()?;
+    let weights = contents.weights.iter().filter(|weight| weight.shape.len() == 2);
+    let matrices = contents.plain.iter().filter(|entry| is_matrix(entry));
+    let best = weights
+        .map(|weight| (&*weight.name, weight.shape[0] * weight.shape[1]))
+        .chain(matrices.map(|entry| (entry.name, entry.len())))
+        .min_by_key(|&(name, len)| (!is_layer(name), std::cmp::Reverse(len), name));
+    let name = options.weight.as_deref().or(best.map(|(name, _)| name));
+    let name = name.ok_or_else(|| format!("{path:?} holds no float matrix"))?;
+    if let Some(weight) = contents.weight(name).ok().filter(|weight| weight.shape.len() == 2) {
+        return Ok((name.into(), weight.load(&Device::host())?.dequantize(DType::F32)?));
+    }
+    let entry = file.entry(name)?;
     if !is_matrix(&entry) {
         return Err(format!(
             "tensor {:?} of {path:?} is not a float matrix with values: its shape is {:?}",
@@ -108,7 +109,7 @@ fn load(options: &Options) -> Result<(String, Tensor)> {
         )
         .into());
     }
-    Ok((entry.name.clone(), entry.load(&Device::host())?))
+    Ok((name.into(), entry.load(&Device::host())?))
 }
 
 fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {

@@ -3,9 +3,14 @@
 mod cast;
 mod compare;
 mod conform;
+mod dequantize;
 mod devices;
 mod emit;
+mod files;
+mod inspect;
+mod matmul;
 mod output;
+mod quantize;
 
 use clap::{Args, Parser, Subcommand};
 use lowbit::{Device, Tuning};
@@ -28,8 +33,16 @@ enum Command {
     Devices(devices::Options),
     /// Quantize a layer in every scheme and multiply it: size, error, speed and the path taken
     Compare(compare::Options),
-    /// Convert every float tensor of a safetensors file, unscaled, keeping names
+    /// Convert every float tensor of a checkpoint, unscaled, keeping names
     Cast(cast::Options),
+    /// Quantize a checkpoint's matrices, or transcode a quantized one
+    Quantize(quantize::Options),
+    /// Turn a checkpoint's quantized tensors back into floats, under their original names
+    Dequantize(dequantize::Options),
+    /// Multiply tensor x of a file by a quantized weight, and write f32 tensor y
+    Matmul(matmul::Options),
+    /// List a checkpoint's schemes, shapes and bits per weight
+    Inspect(inspect::Options),
     /// Run the conformance cases, and fail on any difference
     Conform(conform::Options),
     /// Print a kernel's WGSL, CUDA or HIP source; needs no device
@@ -93,6 +106,10 @@ fn main() -> ExitCode {
         Command::Devices(options) => devices::run(&options),
         Command::Compare(options) => compare::run(&options),
         Command::Cast(options) => cast::run(&options),
+        Command::Quantize(options) => quantize::run(&options),
+        Command::Dequantize(options) => dequantize::run(&options),
+        Command::Matmul(options) => matmul::run(&options),
+        Command::Inspect(options) => inspect::run(&options),
         Command::Conform(options) => conform::run(&options),
         Command::Emit(options) => emit::run(&options),
     };

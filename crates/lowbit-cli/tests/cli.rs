@@ -162,6 +162,56 @@ fn cast_never_leaves_part_of_an_output_or_touches_its_input() {
 }
 
 #[test]
+fn a_file_is_quantized_inspected_multiplied_and_restored() {
+    let folder = folder();
+    let path = folder.path();
+    let quantized = report(path, "quantize in.safetensors q --scheme mxfp4 --include embed");
+    let error = |layer: usize| quantized["layers"][layer]["error"].as_f64().unwrap();
+    assert!(0.2 > error(0) && error(0) > error(1) && error(1) > 0.01, "{quantized}");
+    assert!(quantized["objection"].as_str().unwrap().contains("ragged"));
+    let listed = succeeds(path, "inspect q");
+    let line = listed.lines().find(|line| line.starts_with("layer.weight")).unwrap();
+    assert!(line.contains("mxfp4") && line.ends_with("4.32") && !listed.contains('\u{1b}'));
+
+    succeeds(path, "dequantize q back");
+    let floats = |file: &str, name: &str| -> Vec<f32> {
+        let bytes = read(&path.join(file), name).1;
+        bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect()
+    };
+    std::fs::write(path.join("x"), file(&[("x", "F32", &[1, 100], singles([1.0; 100]))])).unwrap();
+    let sums: Vec<f32> =
+        floats("back", "layer.weight").chunks(100).map(|row| row.iter().sum()).collect();
+    for options in ["--device host", "--device wgpu --activations mxfp8"] {
+        succeeds(path, &format!("matmul q x y --weight layer.weight --force {options}"));
+        assert_eq!(floats("y", "y"), sums);
+    }
+    assert_eq!(report(path, "compare q --rows 1")["layer"], "layer.weight");
+    fails(path, "matmul q x x --weight layer.weight --force", "is the input");
+    fails(path, "matmul q x z --weight ids", "is not quantized");
+    fails(path, "matmul q q z --weight layer.weight", "tensor \"x\"");
+    fails(path, "quantize in.safetensors z --scheme mxfp4 --exclude layr", "matches no matrix");
+    fails(path, "cast q z --to f16", "dequantize it first");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_write_that_fails_or_is_killed_leaves_the_old_output() {
+    let folder = folder();
+    std::fs::write(folder.path().join("out"), "old").unwrap();
+    // Past the size limit a write fails as on a full disk, or else its signal kills the process.
+    for (trap, code, files) in [("trap '' XFSZ;", Some(1), 2), ("", None, 3)] {
+        let script = format!(
+            "{trap} ulimit -c 0; ulimit -f 8; exec \"$0\" quantize in.safetensors out --scheme fp8-row --force --device host"
+        );
+        let mut shell = Command::new("sh");
+        shell.current_dir(folder.path()).args(["-c", &script, env!("CARGO_BIN_EXE_lowbit")]);
+        assert_eq!(shell.output().unwrap().status.code(), code);
+        assert_eq!(std::fs::read(folder.path().join("out")).unwrap(), b"old");
+        assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), files);
+    }
+}
+
+#[test]
 fn a_damaged_file_is_named_with_its_fault() {
     let folder = folder();
     let whole = std::fs::read(folder.path().join("in.safetensors")).unwrap();
@@ -171,7 +221,7 @@ fn a_damaged_file_is_named_with_its_fault() {
         (b"", "inside its header"),
         (b"this is some text", "length of a header"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
-        (&file(&[("w", "F32", &[4, 4], vec![0; 8])]), "is not a valid safetensors file"),
+        (&file(&[("w", "F32", &[4, 4], vec![0; 8])]), "tensor \"w\" has shape [4, 4]"),
     ];
     for (bytes, cause) in cases {
         std::fs::write(folder.path().join("bad"), bytes).unwrap();

@@ -255,6 +255,9 @@ impl fmt::Display for Scheme {
         if let Some((name, _)) = Self::PRESETS.iter().find(|(_, preset)| preset == self) {
             return f.pad(name);
         }
+        if (Self { scale: Self::NVFP4.scale, ..*self }) == Self::NVFP4 && self.global().is_some() {
+            return f.pad("nvfp4-divided");
+        }
         let detail = match (self.rule(), self.global()) {
             (Some(rule), _) => format!("-{rule}"),
             (_, Some(Global::Divides)) => "-divided".to_owned(),

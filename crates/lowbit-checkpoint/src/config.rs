@@ -1,0 +1,133 @@
+//! What a model folder's config says about quantization, and the config that replaces it.
+
+use crate::blocks::Tile;
+use crate::checkpoint::open_file;
+use crate::{Error, Result};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+pub(crate) const CONFIG: &str = "config.json";
+/// Where older ModelOpt exports describe themselves.
+pub(crate) const MODELOPT_CONFIG: &str = "hf_quant_config.json";
+const KEYS: [&str; 2] = ["quantization_config", "compression_config"];
+/// Where a model with several towers may keep those keys.
+const NESTED: &str = "text_config";
+const MAX_JSON_BYTES: u64 = 128 << 20;
+
+/// An object whose values stay as they were written.
+type Members = BTreeMap<String, Box<RawValue>>;
+
+pub(crate) fn read_json<T: DeserializeOwned>(kind: &'static str, path: &Path) -> Result<T> {
+    let (mut file, mut bytes) = (open_file(path)?.take(MAX_JSON_BYTES), Vec::new());
+    file.read_to_end(&mut bytes).map_err(Error::io("read", path))?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    match file.limit() {
+        0 => Err(Error::damaged(kind, path, "it is over the limit of 128 MiB")),
+        _ if malformed => Err(Error::damaged(kind, path, "it is not UTF-8 text")),
+        _ => serde_json::from_str(&text).map_err(|error| Error::damaged(kind, path, error)),
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Config {
+    /// `config.json` less what it says about quantization, if there is that file.
+    members: Option<Members>,
+    /// What is said about quantization, and where.
+    quantization: Option<(PathBuf, Value)>,
+}
+
+/// What a config tells a reader that the tensors cannot.
+#[derive(Default)]
+pub(crate) struct Declared {
+    /// Whether the model is said to be quantized.
+    pub quantized: bool,
+    /// The rows and columns of its blocks.
+    pub tiles: Vec<Tile>,
+}
+
+fn take_quantization(members: &mut Members) -> Option<Value> {
+    let found = KEYS.map(|key| serde_json::from_str(members.remove(key)?.get()).ok());
+    found.into_iter().flatten().find(|value: &Value| !value.is_null())
+}
+
+impl Config {
+    pub(crate) fn read(folder: &Path) -> Result<Self> {
+        let (path, other) = (folder.join(CONFIG), folder.join(MODELOPT_CONFIG));
+        let mut config = Self::default();
+        if path.symlink_metadata().is_ok() {
+            let members: &mut Members = config.members.insert(read_json("config", &path)?);
+            let mut found = take_quantization(members);
+            if let Some(raw) = members.get_mut(NESTED)
+                && let Ok(mut nested) = serde_json::from_str(raw.get())
+                && let Some(inner) = take_quantization(&mut nested)
+            {
+                *raw = to_raw_value(&nested).expect("JSON is serializable");
+                found = found.or(Some(inner));
+            }
+            config.quantization = found.map(|value| (path, value));
+        }
+        if config.quantization.is_none() && other.symlink_metadata().is_ok() {
+            let value: Value = read_json("config", &other)?;
+            config.quantization =
+                Some((other, value.get("quantization").unwrap_or(&value).clone()));
+        }
+        Ok(config)
+    }
+
+    pub(crate) fn exists(&self) -> bool {
+        self.members.is_some()
+    }
+
+    /// Refuses methods that are not floating point, whose tensors could pass for ours.
+    pub(crate) fn declared(&self) -> Result<Declared> {
+        let Some((path, config)) = &self.quantization else { return Ok(Declared::default()) };
+        let refuse = |what: String| {
+            Err(Error::unsupported(path, format!("names {what}, which lowbit does not read")))
+        };
+        let size =
+            |value: &Value| value.as_u64().filter(|&size| size > 0).map(|size| size as usize);
+        let tile = |value: &Value| size(&value[0]).zip(size(&value[1]));
+        let method = config["quant_method"].as_str().map(str::to_lowercase);
+        let algorithm = config["quant_algo"].as_str();
+        let mut tiles = Vec::from_iter(tile(&config["weight_block_size"]));
+        match method.as_deref().or(algorithm.map(|_| "modelopt")) {
+            Some("fp8" | "fbgemm_fp8" | "mxfp4" | "lowbit") => {}
+            Some("modelopt" | "modelopt_fp4") => {
+                // AWQ and SmoothQuant fold a scale of the activations into the weights.
+                let foreign = |name: &&str| name.contains("INT") || name.contains("AWQ");
+                if let Some(name) = algorithm.filter(foreign) {
+                    return refuse(format!("the algorithm {name:?}"));
+                }
+            }
+            Some("compressed-tensors" | "compressed_tensors") => {
+                let groups = config["config_groups"].as_object().into_iter().flatten();
+                for weights in groups.map(|(_, group)| &group["weights"]) {
+                    if weights["type"] == "int" || weights["symmetric"] == false {
+                        return refuse("integer or asymmetric weights".into());
+                    }
+                    tiles.extend(tile(&weights["block_structure"]));
+                    tiles.extend(size(&weights["group_size"]).map(|cols| (1, cols)));
+                }
+                if config["transform_config"].as_object().is_some_and(|all| !all.is_empty()) {
+                    return refuse("transforms of the weights".into());
+                }
+            }
+            _ => return refuse(format!("the quantization method {}", config["quant_method"])),
+        }
+        Ok(Declared { quantized: true, tiles })
+    }
+
+    /// The text of `config.json` with this `quantization_config`, if there is that file.
+    pub(crate) fn rewritten(&self, quantization: Option<&Value>) -> Option<String> {
+        let mut members = self.members.clone()?;
+        if let Some(value) = quantization {
+            let text = format!("{value:#}").replace('\n', "\n  ");
+            members.insert(KEYS[0].into(), RawValue::from_string(text).expect("it is JSON"));
+        }
+        Some(serde_json::to_string_pretty(&members).expect("JSON is serializable") + "\n")
+    }
+}

@@ -1,0 +1,123 @@
+//! Quantizing a checkpoint: which tensors, and in which layout.
+
+mod layer;
+
+use crate::piece::matrices;
+use crate::rewrite::rewrite;
+use crate::select::{Patterns, is_layer};
+use crate::{Checkpoint, Contents, Entry, Error, Layout, Output, Result, Sizes};
+use layer::{Layer, Source};
+use lowbit::{Block, Device, Scheme};
+use std::collections::BTreeSet;
+
+pub use layer::LayerReport;
+
+/// How to quantize a checkpoint.
+#[derive(Clone, Debug)]
+pub struct QuantizeOptions {
+    /// The scheme.
+    pub scheme: Scheme,
+    /// The layout. By default it is compressed-tensors if that can hold the result, else lowbit's.
+    pub layout: Option<Layout>,
+    /// Matrices to take as well as the usual ones. A pattern with `*`, `?` or `[…]` matches whole
+    /// names, and one with none matches any part of a name.
+    pub include: Vec<String>,
+    /// Matrices to leave as they are, also if they are included.
+    pub exclude: Vec<String>,
+}
+
+impl From<Scheme> for QuantizeOptions {
+    fn from(scheme: Scheme) -> Self {
+        Self { scheme, layout: None, include: Vec::new(), exclude: Vec::new() }
+    }
+}
+
+/// What quantizing did.
+#[derive(Clone, Debug)]
+pub struct QuantizeReport {
+    /// The quantized tensors, worst first.
+    pub layers: Vec<LayerReport>,
+    /// The layout that was written.
+    pub layout: Layout,
+    /// Why compressed-tensors could not be the default, if it could not.
+    pub objection: Option<String>,
+    /// The size of all tensors before and after.
+    pub sizes: Sizes,
+}
+
+/// Writes `input` with its matrices named `*.weight` quantized, less embeddings and the output
+/// head. Of a model that is already quantized, it takes the quantized tensors instead: exactly
+/// where the blocks stay and the element is the same or its FNUZ or OCP twin, and else through f32.
+pub fn quantize(
+    input: &Checkpoint,
+    output: Output,
+    device: &Device,
+    options: &QuantizeOptions,
+) -> Result<QuantizeReport> {
+    let contents = input.contents()?;
+    let chosen = choose(&contents, options)?;
+    let has_config = input.config.exists();
+    let in_layout = |layout: Layout| -> Result<Vec<Layer>> {
+        let layer = |&(source, scheme): &(_, Scheme)| {
+            Layer::new(source, scheme, layout, has_config, device)
+        };
+        let layers: Vec<_> = chosen.iter().map(layer).collect();
+        layers.iter().try_for_each(|layer| layer.check(&layers[0]))?;
+        Ok(layers)
+    };
+    let preferred = options.layout.unwrap_or(Layout::CompressedTensors);
+    let (layers, layout, objection) = match in_layout(preferred) {
+        Err(Error::Tensor { name, problem, .. }) if options.layout.is_none() => {
+            (in_layout(Layout::Lowbit)?, Layout::Lowbit, Some(format!("{name:?} {problem}")))
+        }
+        layers => (layers?, preferred, None),
+    };
+
+    let scheme = layers[0].scheme;
+    let width = if let Block::Tile { cols, .. } = scheme.block() { cols as usize } else { 1 };
+    let ragged = chosen.iter().any(|(source, _)| matrices(source.shape())[2] % width != 0);
+    let taken: BTreeSet<_> = chosen.iter().map(|(source, _)| source.name()).collect();
+    // A tied head is in no file, but is a linear module all the same.
+    let left = contents.plain.iter().filter(|it| it.shape.len() == 2).map(|entry| entry.name);
+    let left = left.chain(["lm_head.weight"]).filter(|name| !taken.contains(name));
+    let ignored: BTreeSet<_> = left.filter_map(|name| name.strip_suffix(".weight")).collect();
+    let config = layout.config(scheme, ragged, &Vec::from_iter(ignored));
+
+    let (mut layers, sizes) = rewrite(input, output, &layers, Some(&config))?;
+    layers.sort_by(|a, b| b.error.abs().total_cmp(&a.error.abs()).then(a.name.cmp(&b.name)));
+    Ok(QuantizeReport { layers, layout, objection, sizes })
+}
+
+/// The tensors to write as codes, each with its scheme. A quantized one that is excluded keeps its.
+fn choose<'a>(
+    contents: &'a Contents<'a>,
+    options: &QuantizeOptions,
+) -> Result<Vec<(Source<'a>, Scheme)>> {
+    let is_matrix = |entry: &&Entry| {
+        let signed = entry.dtype().is_some_and(|dtype| dtype != lowbit::DType::E8M0);
+        entry.is_float() && signed && entry.shape.len() == 2 && !entry.is_empty()
+    };
+    let plain = contents.plain.iter().filter(is_matrix).copied().map(Source::Plain);
+    let sources: Vec<_> = contents.weights.iter().map(Source::Quantized).chain(plain).collect();
+    let names: Vec<_> = sources.iter().map(|source| source.name()).collect();
+    let include = Patterns::new(&options.include, &names)?;
+    let exclude = Patterns::new(&options.exclude, &names)?;
+    let usual = |name: &str| {
+        contents.weights.is_empty()
+            && (name == "weight" || name.ends_with(".weight"))
+            && is_layer(name)
+    };
+    let scheme = |source: Source| match (source, exclude.matches(source.name())) {
+        (Source::Quantized(weight), true) => Some(weight.scheme),
+        (Source::Quantized(_), false) => Some(options.scheme),
+        (Source::Plain(Entry { name, .. }), excluded) => {
+            (!excluded && (usual(name) || include.matches(name))).then_some(options.scheme)
+        }
+    };
+    let chosen: Vec<_> = sources.into_iter().filter_map(|it| Some((it, scheme(it)?))).collect();
+    if chosen.is_empty() {
+        let problem = "has no matrix to quantize: those named *.weight are taken, less embeddings and the output head, and others only if they are included";
+        return Err(Error::unsupported(contents.path, problem));
+    }
+    Ok(chosen)
+}

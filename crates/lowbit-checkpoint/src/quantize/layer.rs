@@ -1,0 +1,254 @@
+//! Quantizing or transcoding one tensor, a piece at a time.
+
+use crate::described::Description;
+use crate::header::Planned;
+use crate::piece::{Piece, matrices};
+use crate::rewrite::{Conversion, Sink};
+use crate::{Entry, Layout, Result, Weight};
+use lowbit::{Block, DType, Device, Quantize, Quantized, Scale, ScaleRule, Scheme, Tensor};
+
+/// What became of one tensor.
+#[derive(Clone, Debug)]
+pub struct LayerReport {
+    /// Its name in the input.
+    pub name: String,
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// The scheme that it was written in.
+    pub scheme: Scheme,
+    /// The bytes of its codes and scales.
+    pub bytes: usize,
+    /// The root-mean-square error, relative to the input's values. NaN if any is not finite.
+    pub error: f64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Source<'a> {
+    Plain(Entry<'a>),
+    Quantized(&'a Weight<'a>),
+}
+
+impl<'a> Source<'a> {
+    pub(super) fn name(self) -> &'a str {
+        match self {
+            Self::Plain(entry) => entry.name,
+            Self::Quantized(weight) => &weight.name,
+        }
+    }
+
+    pub(super) fn shape(self) -> &'a [usize] {
+        match self {
+            Self::Plain(entry) => entry.shape,
+            Self::Quantized(weight) => &weight.shape,
+        }
+    }
+
+    fn values(self, device: &Device, piece: &Piece) -> Result<Tensor> {
+        Ok(match self {
+            Self::Plain(entry) => {
+                entry.load_range(device, piece.values(), DType::F32)?.reshape(piece.shape())?
+            }
+            Self::Quantized(weight) => weight.load_piece(device, piece)?.dequantize(DType::F32)?,
+        })
+    }
+}
+
+pub(super) struct Layer<'a> {
+    source: Source<'a>,
+    pub(super) scheme: Scheme,
+    /// The source, if its blocks and scales carry over.
+    kept: Option<&'a Weight<'a>>,
+    layout: Layout,
+    has_config: bool,
+    device: &'a Device,
+}
+
+/// The scheme that takes a weight's codes and scales exactly, if it is as good as `wanted`.
+fn exact_twin(weight: &Weight, wanted: Scheme) -> Option<Scheme> {
+    let (from, to) = (weight.scheme.element_format(), wanted.element_format());
+    let same_scales = match (weight.scheme.scale(), wanted.scale()) {
+        (Scale::E4M3(_), Scale::E4M3(_)) => {
+            from == to && weight.global.is_none_or(|it| it.len() == 1)
+        }
+        (from, to) => from == to,
+    };
+    let fits =
+        same_scales && weight.scheme.block() == wanted.block() && from.to_ocp() == to.to_ocp();
+    weight.scheme.with_element(wanted.element()).ok().filter(|_| fits)
+}
+
+fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
+    Ok(tensor.cast(DType::F32)?.to_vec()?)
+}
+
+impl<'a> Layer<'a> {
+    pub(super) fn new(
+        source: Source<'a>,
+        scheme: Scheme,
+        layout: Layout,
+        has_config: bool,
+        device: &'a Device,
+    ) -> Self {
+        let twin = match source {
+            Source::Quantized(weight) => exact_twin(weight, scheme).map(|twin| (weight, twin)),
+            Source::Plain(_) => None,
+        };
+        let (kept, twin) = twin.unzip();
+        let scheme = twin.unwrap_or(layout.adapt(scheme));
+        Self { source, scheme, kept, layout, has_config, device }
+    }
+
+    /// Refuses a tensor that the layout cannot hold beside `first`.
+    pub(super) fn check(&self, first: &Self) -> Result<()> {
+        let (name, shape, layout) = (self.source.name(), self.source.shape(), self.layout);
+        let [count, n, k] = matrices(shape);
+        let as_stored = |scheme: Scheme| scheme.with_rule(ScaleRule::Floor).unwrap_or(scheme);
+        let objection = if layout != Layout::Lowbit
+            && as_stored(self.scheme) != as_stored(first.scheme)
+        {
+            Some("it is written with one scheme for all tensors".into())
+        } else if count > 1 && !(n * k * self.scheme.element().bits() as usize).is_multiple_of(8) {
+            Some("its matrices would not start on a byte".into())
+        } else {
+            layout.objection(name, shape, self.scheme, self.has_config)
+        };
+        objection.map_or(Ok(()), |why| {
+            let path = self.inputs()[0].path;
+            Err(crate::Error::tensor(
+                path,
+                name,
+                format!("does not fit the {layout} layout: {why}"),
+            ))
+        })
+    }
+
+    /// The largest magnitude that bears on a whole-tensor scale, where pieces must share one: of
+    /// the codes if they are kept, and else of the values.
+    fn shared_amax(&self, pieces: &[Piece]) -> Result<Option<f32>> {
+        let whole = self.scheme.block() == Block::Tensor || self.scheme.global().is_some();
+        if pieces.len() == 1 || !whole || self.kept.is_some_and(|it| it.scheme == self.scheme) {
+            return Ok(None);
+        }
+        // NaN is above all, except that a two-level scheme counts only finite values.
+        let limit = if self.scheme.global().is_some() { f32::MAX.to_bits() } else { u32::MAX };
+        let (host, mut amax) = (Device::host(), 0);
+        for piece in pieces {
+            let values = match self.kept {
+                Some(weight) => weight.load_piece(&host, piece)?.codes().clone(),
+                None => self.source.values(&host, piece)?,
+            };
+            let magnitudes = floats(&values)?.into_iter().map(|value| value.abs().to_bits());
+            amax = magnitudes.map(|bits| if bits <= limit { bits } else { 0 }).fold(amax, u32::max);
+        }
+        Ok(Some(f32::from_bits(amax)))
+    }
+
+    /// A piece's codes and scales, and the values that they stand for.
+    fn convert(&self, piece: &Piece, amax: Option<f32>) -> Result<(Quantized, Vec<f32>)> {
+        let (device, scheme) = (piece.device(self.device), self.scheme);
+        let input = self.source.values(&device, piece)?;
+        let values = floats(&input)?;
+        let quantized = match (self.kept, amax) {
+            (None, None) => input.quantize(scheme)?,
+            (None, Some(amax)) => quantize_beside(&device, &values, piece.shape(), amax, scheme)?,
+            (Some(weight), None) => {
+                weight.load_piece(&device, piece)?.transcode(scheme.element())?
+            }
+            (Some(weight), Some(amax)) => {
+                transcode_beside(&weight.load_piece(&device, piece)?, amax, scheme)?
+            }
+        };
+        Ok((quantized, values))
+    }
+}
+
+/// Quantizes rows as part of a tensor whose amax is given. One more row carries that in.
+fn quantize_beside(
+    device: &Device,
+    values: &[f32],
+    [rows, k]: [usize; 2],
+    amax: f32,
+    scheme: Scheme,
+) -> Result<Quantized> {
+    let all = device.tensor(&[values, &vec![amax; k]].concat(), [rows + 1, k])?.quantize(scheme)?;
+    let scales = match scheme.block() {
+        Block::Tensor => all.scales().clone(),
+        _ => all.scales().slice(0, 0..rows)?,
+    };
+    Ok(Quantized::from_parts(scheme, &all.codes().slice(0, 0..rows)?, &scales, all.global_scale())?)
+}
+
+/// Transcodes rows as part of a tensor with one scale, whose largest code decides how that moves.
+fn transcode_beside(rows: &Quantized, largest: f32, scheme: Scheme) -> Result<Quantized> {
+    let (device, from) = (rows.codes().device(), rows.scheme());
+    let code = lowbit::Cast::new(&device.tensor(&[largest], [1, 1])?, from.element())
+        .overflow(lowbit::Overflow::NonFinite)
+        .run()?;
+    let moved =
+        Quantized::from_parts(from, &code, rows.scales(), None)?.transcode(scheme.element())?;
+    let step = floats(moved.scales())?[0] / floats(rows.scales())?[0];
+    let step = device.tensor(&[if step.is_finite() { step } else { 1.0 }], [1])?;
+    let codes = Quantize::new(rows.codes(), scheme).scales(&step, None).run()?;
+    Ok(Quantized::from_parts(scheme, codes.codes(), moved.scales(), None)?)
+}
+
+/// The sums of the squared errors and of the squared values.
+fn squares(actual: &[f32], expected: &[f32]) -> [f64; 2] {
+    const LANES: usize = 8;
+    // Sums side by side let the compiler vectorise.
+    let (mut errors, mut values) = ([0f64; LANES], [0f64; LANES]);
+    let mut add = |actual: &[f32], expected: &[f32]| {
+        for (i, (&actual, &expected)) in actual.iter().zip(expected).enumerate() {
+            errors[i] += f64::from(actual - expected).powi(2);
+            values[i] += f64::from(expected).powi(2);
+        }
+    };
+    let (actual, expected) = (actual.as_chunks::<LANES>(), expected.as_chunks::<LANES>());
+    actual.0.iter().zip(expected.0).for_each(|(actual, expected)| add(actual, expected));
+    add(actual.1, expected.1);
+    [errors.iter().sum(), values.iter().sum()]
+}
+
+impl Conversion for Layer<'_> {
+    type Report = LayerReport;
+
+    fn inputs(&self) -> Vec<Entry<'_>> {
+        match self.source {
+            Source::Plain(entry) => vec![entry],
+            Source::Quantized(weight) => weight.entries(),
+        }
+    }
+
+    fn outputs(&self) -> Vec<Planned> {
+        self.layout.tensors(self.source.name(), self.source.shape(), self.scheme, self.has_config)
+    }
+
+    fn description(&self) -> Option<Description> {
+        (self.layout == Layout::Lowbit).then(|| Description::new(self.source.shape(), self.scheme))
+    }
+
+    fn run(&self, sink: &Sink) -> Result<LayerReport> {
+        let (scheme, shape, outputs) = (self.scheme, self.source.shape(), self.outputs());
+        let before = if let Source::Quantized(it) = self.source { it.scheme } else { scheme };
+        let pieces = Piece::all(shape, [before, scheme]);
+        let (amax, mut errors, mut signal) = (self.shared_amax(&pieces)?, 0.0, 0.0);
+        for piece in &pieces {
+            let (quantized, values) = self.convert(piece, amax)?;
+            let scales = quantized.scales().cast(scheme.scale_dtype())?;
+            sink.write_values(&outputs[0].name, piece.values().start, quantized.codes())?;
+            sink.write_values(&outputs[1].name, piece.scales(scheme).start, &scales)?;
+            if let Some(global) = quantized.global_scale() {
+                sink.write_values(&outputs[2].name, 0, &global.cast(DType::F32)?)?;
+            }
+            let sums = squares(&quantized.dequantize(DType::F32)?.to_vec()?, &values);
+            (errors, signal) = (errors + sums[0], signal + sums[1]);
+        }
+        Ok(LayerReport {
+            name: self.source.name().to_owned(),
+            shape: shape.to_vec(),
+            scheme,
+            bytes: outputs.iter().map(|tensor| tensor.bits() / 8).sum(),
+            error: if errors == 0.0 { 0.0 } else { (errors / signal).sqrt() },
+        })
+    }
+}

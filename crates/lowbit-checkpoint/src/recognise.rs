@@ -1,0 +1,178 @@
+//! Finding the quantized tensors of a checkpoint, from its config and from names, types and shapes.
+
+use crate::config::Declared;
+use crate::entry::Stored;
+use crate::{Checkpoint, Contents, Entry, Result, Weight, blocks, described};
+use lowbit::{Block, DType, Global, Scale, ScaleRule, Scheme};
+use safetensors::Dtype;
+use std::collections::HashSet;
+
+const MX: Scale = Scale::E8M0(ScaleRule::Floor);
+
+impl Checkpoint {
+    /// Joins codes to their scales. Where a file does not settle what its values are, this fails.
+    pub fn contents(&self) -> Result<Contents<'_>> {
+        let reader = Recogniser { checkpoint: self, declared: self.config.declared()? };
+        let mut weights = described::read(self)?;
+        let names = |weights: &[Weight<'_>]| -> HashSet<String> {
+            weights.iter().flat_map(Weight::entries).map(|entry| entry.name.to_owned()).collect()
+        };
+        let taken = names(&weights);
+        for entry in self.entries().filter(|entry| !taken.contains(entry.name)) {
+            weights.extend(reader.weight(entry)?.map(Weight::checked).transpose()?);
+        }
+        weights.sort_by(|a, b| a.name.cmp(&b.name));
+        let taken = names(&weights);
+        let plain: Vec<_> = self.entries().filter(|entry| !taken.contains(entry.name)).collect();
+        for entry in &plain {
+            reader.check_plain(entry, !weights.is_empty())?;
+        }
+        Ok(Contents { weights, plain, path: self.path() })
+    }
+}
+
+struct Recogniser<'a> {
+    checkpoint: &'a Checkpoint,
+    declared: Declared,
+}
+
+impl<'a> Recogniser<'a> {
+    /// The one tensor named `stem` and one of these endings, if there is one.
+    fn beside(&self, stem: &str, endings: &[&str]) -> Result<Option<Entry<'a>>> {
+        let mut found =
+            endings.iter().filter_map(|end| self.checkpoint.find(&[stem, end].concat()));
+        match (found.next(), found.next()) {
+            (Some(first), Some(second)) => {
+                Err(first.error(format!("is ambiguous: {:?} could be the scale too", second.name)))
+            }
+            (first, _) => Ok(first),
+        }
+    }
+
+    /// The weight whose codes these are, if they are codes.
+    fn weight(&self, codes: Entry<'a>) -> Result<Option<Weight<'a>>> {
+        if let Stored::Gguf(kind) = codes.stored {
+            let Some(scheme) = kind.scheme() else { return Ok(None) };
+            let stem = codes.name.strip_suffix("weight").filter(|_| scheme.global().is_some());
+            let global = stem.and_then(|stem| self.checkpoint.find(&format!("{stem}scale")));
+            let (name, shape) = (codes.name.to_owned(), codes.shape.to_vec());
+            return Ok(Some(Weight { name, shape, scheme, codes, scales: None, global }));
+        }
+        if let Some((name, scales)) = blocks_name(&codes) {
+            let scales = self.checkpoint.find(&scales).ok_or_else(|| no_scale(&codes, &scales))?;
+            let (leading, blocks) = codes.shape.split_at(codes.shape.len() - 2);
+            let shape = [leading, &[blocks[0].saturating_mul(32)]].concat();
+            let (name, scheme) = (name.to_owned(), Scheme::MXFP4);
+            return Ok(Some(Weight {
+                name,
+                shape,
+                scheme,
+                codes,
+                scales: Some(scales),
+                global: None,
+            }));
+        }
+
+        let packed = codes.name.strip_suffix("_packed").filter(|name| name.ends_with("weight"));
+        let name = packed.unwrap_or(codes.name);
+        if codes.is_float() && !codes.is_narrow() || codes.shape.is_empty() || codes.is_empty() {
+            return Ok(None);
+        }
+        let Some(scales) = self.beside(name, &["_scale", "_scale_inv"])? else {
+            return packed.map_or(Ok(None), |_| Err(no_scale(&codes, &format!("{name}_scale"))));
+        };
+        let global = self.beside(name, &["_global_scale", "_scale_2"])?;
+        let scale = match (scales.dtype(), global) {
+            (Some(DType::E4M3), Some(global)) if global.name.ends_with("_2") => {
+                Scale::E4M3(Global::Multiplies)
+            }
+            (Some(DType::E4M3), Some(_)) => Scale::E4M3(Global::Divides),
+            (Some(DType::E4M3), None) => {
+                let ending = if packed.is_some() { "_global_scale" } else { "_scale_2" };
+                return Err(no_scale(&codes, &[name, ending].concat()));
+            }
+            (_, Some(global)) => return Err(global.error("needs block scales in F8_E4M3")),
+            (Some(DType::U8 | DType::E8M0), None) => MX,
+            _ => Scale::F32,
+        };
+        let (element, shape) = unpacked(&codes, &scales, scale)?;
+        let block = blocks::infer(&shape, &scales, &self.declared.tiles)?;
+        // Blocks that are not MX's may have their powers of two stored as E8M0 all the same.
+        let wide = scales.is(Dtype::F8_E8M0) && block != Block::Tile { rows: 1, cols: 32 };
+        let scheme = Scheme::new(element, block, if wide { Scale::F32 } else { scale })
+            .map_err(|error| scales.error(format!("cannot be used: {error}")))?;
+        Ok(Some(Weight {
+            name: name.to_owned(),
+            shape,
+            scheme,
+            codes,
+            scales: Some(scales),
+            global,
+        }))
+    }
+
+    /// Refuses a tensor that would be wrong if it were taken at face value.
+    fn check_plain(&self, entry: &Entry, beside_weights: bool) -> Result<()> {
+        let orphaned = ["_scale", "_scale_inv"]
+            .iter()
+            .filter_map(|ending| entry.name.strip_suffix(ending))
+            .find(|stem| stem.ends_with("weight") && self.checkpoint.find(stem).is_none());
+        if let Some(stem) = orphaned {
+            return Err(entry.error(format!("is the scale of {stem:?}, which is missing")));
+        }
+        let Some(module) = entry.name.strip_suffix("weight") else { return Ok(()) };
+        let holds_codes = entry.is_narrow() || entry.is(Dtype::U8) && entry.shape.len() > 1;
+        let scales_weights = |name: &&String| {
+            let rest = &name[module.len()..];
+            rest.contains("scale") && (rest == "scale" || rest.contains("weight"))
+        };
+        match self.checkpoint.names_from(module).find(scales_weights) {
+            _ if !holds_codes || entry.is_empty() => Ok(()),
+            Some(other) if !other.ends_with("_scale_2") => Err(entry.error(format!(
+                "is ambiguous: {other:?} may be its scale, in a layout that lowbit does not know"
+            ))),
+            other if other.is_some() || self.declared.quantized || beside_weights => {
+                Err(no_scale(entry, &format!("{}_scale", entry.name)))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn no_scale(codes: &Entry, name: &str) -> crate::Error {
+    codes.error(format!("is missing its scale, such as {name:?}"))
+}
+
+/// The names of the weight and of the scales, if these are gpt-oss's blocks of 32 codes.
+fn blocks_name<'a>(codes: &Entry<'a>) -> Option<(&'a str, String)> {
+    let stem = codes.name.strip_suffix("blocks")?;
+    let fits = codes.is(Dtype::U8) && matches!(codes.shape, [_, .., 16]);
+    Some((stem.strip_suffix(['_', '.']).filter(|_| fits)?, format!("{stem}scales")))
+}
+
+/// The element of codes, and their shape in values. Bytes are as wide as the scales say.
+fn unpacked(codes: &Entry, scales: &Entry, scale: Scale) -> Result<(DType, Vec<usize>)> {
+    let mut shape = codes.shape.to_vec();
+    let width = match (codes.dtype(), scale) {
+        (Some(element), _) if codes.is_narrow() => return Ok((element, shape)),
+        (Some(DType::U8), Scale::E4M3(_)) => 16,
+        (Some(DType::U8), MX) => 32,
+        _ => {
+            let (codes_type, scales_type) = (codes.type_name(), scales.type_name());
+            return Err(codes.error(format!(
+                "is {codes_type} with {scales_type} scales, which is no floating-point scheme"
+            )));
+        }
+    };
+    let last = shape.len() - 1;
+    let (bytes, k) = (shape[last], scales.len() / (codes.len() / shape[last]) * width);
+    shape[last] = k;
+    match () {
+        () if 2 * bytes == k => Ok((DType::E2M1, shape)),
+        () if 4 * bytes == 3 * k && scale == MX => Ok((DType::E2M3, shape)),
+        () => Err(scales.error(format!(
+            "has shape {:?}, which does not fit packed codes of shape {:?}",
+            scales.shape, codes.shape
+        ))),
+    }
+}

@@ -1,0 +1,241 @@
+//! Writing a checkpoint anew, with some of its tensors converted and everything else carried along.
+
+use crate::checkpoint::{Shard, open_file};
+use crate::config::{CONFIG, MODELOPT_CONFIG};
+use crate::described::{self, Description};
+use crate::entry::{Stored, stored_type};
+use crate::header::{self, Planned};
+use crate::output::Staging;
+use crate::{Checkpoint, Entry, Error, Output, Result};
+use lowbit::Tensor;
+use rayon::prelude::*;
+use serde_json::{Value, json};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::File;
+use std::io::{Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+/// The tensors that are converted at once. It bounds memory on a machine with many cores.
+const MAX_LANES: usize = 8;
+/// The bytes of a copy that hold the file's lock at a time.
+const COPY_BYTES: usize = 8 << 20;
+
+/// The bytes of the tensors that were read, and of those that were written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sizes {
+    /// The input's.
+    pub input_bytes: u64,
+    /// The output's.
+    pub output_bytes: u64,
+}
+
+/// The making of some new tensors out of stored ones.
+pub(crate) trait Conversion: Sync {
+    type Report: Send;
+
+    /// What it replaces. The new tensors go in the shard of the first.
+    fn inputs(&self) -> Vec<Entry<'_>>;
+    fn outputs(&self) -> Vec<Planned>;
+    /// What lowbit's own layout must say of the first output.
+    fn description(&self) -> Option<Description> {
+        None
+    }
+    fn run(&self, sink: &Sink) -> Result<Self::Report>;
+}
+
+/// A file whose header is written, and whose tensors can be filled in any order.
+pub(crate) struct Sink<'a> {
+    file: Mutex<&'a mut File>,
+    path: &'a Path,
+    starts: HashMap<&'a str, usize>,
+    written: &'a (dyn Fn(usize) + Sync),
+}
+
+impl Sink<'_> {
+    /// Writes bytes at an offset within a planned tensor.
+    pub(crate) fn write(&self, name: &str, offset: usize, bytes: &[u8]) -> Result<()> {
+        let mut file = self.file.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        file.seek(SeekFrom::Start((self.starts[name] + offset) as u64))
+            .and_then(|_| file.write_all(bytes))
+            .map_err(Error::io("write", self.path))?;
+        (self.written)(bytes.len());
+        Ok(())
+    }
+
+    /// Writes values from a position within a planned tensor, which must be on a byte.
+    pub(crate) fn write_values(&self, name: &str, first: usize, values: &Tensor) -> Result<()> {
+        self.write(name, first * values.dtype().bits() as usize / 8, &values.to_bytes()?)
+    }
+}
+
+/// What goes into one output file.
+struct ShardPlan<'a, C> {
+    shard: &'a Shard,
+    conversions: Vec<&'a C>,
+    copies: Vec<Entry<'a>>,
+    tensors: Vec<Planned>,
+    header: Vec<u8>,
+}
+
+impl<'a, C: Conversion> ShardPlan<'a, C> {
+    fn new(shard: &'a Shard, all: &'a [C], replaced: &HashSet<&str>) -> Result<Self> {
+        let conversions: Vec<_> =
+            all.iter().filter(|it| it.inputs()[0].path == shard.path).collect();
+        let copies: Vec<_> =
+            shard.entries().filter(|entry| !replaced.contains(entry.name)).collect();
+        let copied = |entry: &Entry| match entry.stored {
+            Stored::Plain(dtype) => {
+                Ok(Planned { name: entry.name.to_owned(), dtype, shape: entry.shape.to_vec() })
+            }
+            Stored::Gguf(_) => Err(entry.unreadable()),
+        };
+        let mut tensors = copies.iter().map(copied).collect::<Result<Vec<_>>>()?;
+        tensors.extend(conversions.iter().flat_map(|conversion| conversion.outputs()));
+        // Widest first, so that every tensor stays aligned to its own type.
+        tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.bitsize()));
+
+        let mut metadata = shard.metadata.clone();
+        if let Some(entries) = &mut metadata
+            && entries.remove(described::KEY).is_some()
+        {
+            metadata.take_if(|entries| entries.is_empty());
+        }
+        let describe = |it: &&C| Some((it.outputs().swap_remove(0).name, it.description()?));
+        let descriptions: BTreeMap<_, _> = conversions.iter().filter_map(describe).collect();
+        if !descriptions.is_empty() {
+            let text = described::write(descriptions);
+            metadata.get_or_insert_default().insert(described::KEY.into(), text);
+        }
+        let header = header::write(&shard.path, &tensors, metadata)?;
+        Ok(Self { shard, conversions, copies, tensors, header })
+    }
+
+    fn write(
+        &self,
+        file: &mut File,
+        path: &Path,
+        written: &(dyn Fn(usize) + Sync),
+    ) -> Result<Vec<C::Report>> {
+        file.write_all(&self.header).map_err(Error::io("write", path))?;
+        let starts = self.tensors.iter().scan(self.header.len(), |end, tensor| {
+            Some((&*tensor.name, std::mem::replace(end, *end + tensor.bits() / 8)))
+        });
+        let sink = Sink { file: Mutex::new(file), path, starts: starts.collect(), written };
+        let jobs = self.copies.len() + self.conversions.len();
+        let reports = in_lanes(jobs, |job| match self.copies.get(job) {
+            Some(Entry { name, bytes, .. }) => {
+                let mut chunks = bytes.chunks(COPY_BYTES).enumerate();
+                chunks.try_for_each(|(i, chunk)| sink.write(name, i * COPY_BYTES, chunk))?;
+                Ok(None)
+            }
+            None => self.conversions[job - self.copies.len()].run(&sink).map(Some),
+        })?;
+        Ok(reports.into_iter().flatten().collect())
+    }
+}
+
+/// Runs jobs a few at a time, until one fails. Results come in no fixed order.
+fn in_lanes<T: Send>(jobs: usize, run: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
+    let next = AtomicUsize::new(0);
+    let lane = |_| {
+        std::iter::from_fn(|| Some(next.fetch_add(1, Relaxed)).filter(|&job| job < jobs))
+            .map(|job| run(job).inspect_err(|_| next.store(jobs, Relaxed)))
+    };
+    (0..rayon::current_num_threads().min(MAX_LANES)).into_par_iter().flat_map_iter(lane).collect()
+}
+
+/// The files of a folder that are neither tensors nor rewritten, less version control and caches.
+fn other_files(input: &Checkpoint) -> Result<Vec<PathBuf>> {
+    let index = input.index.as_ref().map(|index| &index.path);
+    let tensors = input.shards.iter().map(|shard| &shard.path).chain(index);
+    let rewritten: HashSet<_> = tensors
+        .map(|path| input.relative(path))
+        .chain([CONFIG, MODELOPT_CONFIG].map(Path::new))
+        .collect();
+    let walk = walkdir::WalkDir::new(input.path()).min_depth(1).follow_links(true).into_iter();
+    let mut files = Vec::new();
+    for found in walk.filter_entry(|it| it.file_name() != ".git" && it.file_name() != ".cache") {
+        let found = found.map_err(|error| {
+            let path = error.path().unwrap_or(input.path()).to_owned();
+            Error::io("read", &path)(error.into())
+        })?;
+        if found.file_type().is_file() && !rewritten.contains(input.relative(found.path())) {
+            files.push(found.into_path());
+        }
+    }
+    Ok(files)
+}
+
+/// Writes `input` with these conversions made, and with this `quantization_config` or none.
+pub(crate) fn rewrite<C: Conversion>(
+    input: &Checkpoint,
+    output: Output,
+    conversions: &[C],
+    quantization: Option<&Value>,
+) -> Result<(Vec<C::Report>, Sizes)> {
+    let replaced = conversions.iter().flat_map(C::inputs).map(|entry| entry.name).collect();
+    let plan = |shard| ShardPlan::new(shard, conversions, &replaced);
+    let plans = input.shards.iter().map(plan).collect::<Result<Vec<_>>>()?;
+    let (mut places, mut output_bytes) = (BTreeMap::new(), 0);
+    for (shard, tensor) in plans.iter().flat_map(|it| std::iter::repeat(it.shard).zip(&it.tensors))
+    {
+        output_bytes += tensor.bits() as u64 / 8;
+        if places.insert(&tensor.name, input.relative(&shard.path).to_string_lossy()).is_some() {
+            return Err(Error::tensor(&shard.path, &tensor.name, "has a name that a result needs"));
+        }
+    }
+    let others = if input.is_folder { other_files(input)? } else { Vec::new() };
+    let config = input.path().join(CONFIG);
+    let files = input.shards.iter().map(|shard| &shard.path).chain(&others).chain([&config]);
+    let inputs: Vec<_> = files.map(PathBuf::as_path).chain([input.path()]).collect();
+    let staging = Staging::new(output, input.is_folder, &inputs)?;
+
+    let done = AtomicU64::new(0);
+    let written = |bytes: usize| {
+        (output.progress)(done.fetch_add(bytes as u64, Relaxed) + bytes as u64, output_bytes);
+    };
+    let mut reports = Vec::new();
+    for plan in &plans {
+        let relative = input.relative(&plan.shard.path);
+        reports.extend(staging.write(relative, |file, path| plan.write(file, path, &written))?);
+    }
+    for other in &others {
+        staging.write(input.relative(other), |file, path| {
+            std::io::copy(&mut open_file(other)?, file).map_err(Error::io("write", path))
+        })?;
+    }
+    let index = input.index.as_ref().map(|index| {
+        let mut text = Value::Object(index.rest.clone());
+        text["weight_map"] = json!(places);
+        if let Some(total) = text.pointer_mut("/metadata/total_size") {
+            *total = json!(output_bytes);
+        }
+        (input.relative(&index.path), format!("{text:#}\n"))
+    });
+    let config = input.config.rewritten(quantization).map(|text| (Path::new(CONFIG), text));
+    for (relative, text) in index.into_iter().chain(config) {
+        staging.write(relative, |file, path| {
+            file.write_all(text.as_bytes()).map_err(Error::io("write", path))
+        })?;
+    }
+    staging.finish()?;
+    let input_bytes = input.entries().map(|entry| entry.size_bytes() as u64).sum();
+    Ok((reports, Sizes { input_bytes, output_bytes }))
+}
+
+/// Writes one tensor as a safetensors file, which must not overlap any of `inputs`.
+pub fn save(name: &str, tensor: &Tensor, output: Output, inputs: &[&Checkpoint]) -> Result<()> {
+    let (dtype, shape) = (stored_type(tensor.dtype()), tensor.shape().to_vec());
+    let header = header::write(output.path, &[Planned { name: name.into(), dtype, shape }], None)?;
+    let shards = inputs.iter().flat_map(|input| &input.shards).map(|shard| shard.path.as_path());
+    let inputs: Vec<_> = inputs.iter().map(|input| input.path()).chain(shards).collect();
+    let (staging, bytes) = (Staging::new(output, false, &inputs)?, tensor.to_bytes()?);
+    staging.write(output.path, |file, path| {
+        file.write_all(&header)
+            .and_then(|()| file.write_all(&bytes))
+            .map_err(Error::io("write", path))
+    })?;
+    staging.finish()
+}

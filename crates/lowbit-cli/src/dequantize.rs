@@ -1,0 +1,40 @@
+//! `lowbit dequantize`.
+
+use crate::files::{Destination, INPUT_HELP};
+use crate::output::{print, print_json, size};
+use crate::{Common, Result};
+use lowbit::DType;
+use lowbit_checkpoint::{Checkpoint, Sizes};
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(value_name = "IN", help = INPUT_HELP)]
+    input: PathBuf,
+    #[command(flatten)]
+    destination: Destination,
+    /// f32, f16 or bf16
+    #[arg(long, default_value = "f32")]
+    dtype: DType,
+    #[command(flatten)]
+    common: Common,
+}
+
+pub fn run(options: &Options) -> Result {
+    let (input, dtype) = (Checkpoint::open(&options.input)?, options.dtype);
+    let device = options.common.device()?;
+    let (count, Sizes { input_bytes, output_bytes }) = options
+        .destination
+        .write(|output| lowbit_checkpoint::dequantize(&input, output, &device, dtype))?;
+    if options.common.json {
+        return print_json(&serde_json::json!({
+            "device": device.to_string(),
+            "dtype": dtype.name(),
+            "converted": count,
+            "input_bytes": input_bytes,
+            "output_bytes": output_bytes,
+        }));
+    }
+    let (before, after) = (size(input_bytes), size(output_bytes));
+    print(format!("Dequantized {count} tensors to {dtype} on {device}: {before} to {after}"))
+}
