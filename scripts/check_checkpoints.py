@@ -1,7 +1,8 @@
 """Checks checkpoints against their producers' libraries, in both directions.
 
 Usage: check_checkpoints.py LOWBIT MODEL, where MODEL is the folder of a Llama-family model. It
-needs torch, transformers, accelerate, compressed-tensors and gguf. LOWBIT_DEVICE is honoured.
+needs torch, transformers, accelerate, compressed-tensors, nvidia-modelopt and gguf.
+LOWBIT_DEVICE is honoured.
 """
 
 import subprocess
@@ -14,6 +15,7 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
+from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 from producers import SCHEMES, compress, decompressed
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
@@ -45,6 +47,17 @@ def reading(folder: Path) -> Checks:
         save_file({f"a.{name}": value for name, value in module.state_dict().items()}, path)
         same = torch.equal(decoded(path, "bf16")["a.weight"], decompressed(module))
         yield f"compressed-tensors' {scheme}", same
+
+    weight = torch.randn(200, 576, dtype=torch.bfloat16) * 0.02
+    codes, scale = FP8QTensor.quantize(weight.float())
+    save_file({"a.weight": codes._quantized_data, "a.weight_scale": scale}, path)
+    same = torch.equal(decoded(path, "f32")["a.weight"], codes.dequantize(scale=scale))
+    yield "ModelOpt's FP8", same
+    codes, scale, whole = NVFP4QTensor.quantize(weight, 16)
+    parts = {"a.weight": codes._quantized_data, "a.weight_scale": scale, "a.weight_scale_2": whole}
+    save_file(parts, path)
+    expected = codes.dequantize(scale=scale, double_scale=whole, block_sizes={-1: 16})
+    yield "ModelOpt's NVFP4", torch.equal(decoded(path, "bf16")["a.weight"], expected)
 
     blocks = torch.randint(0, 256, (3, 40, 90, 16), dtype=torch.uint8)
     scales = torch.randint(100, 140, (3, 40, 90), dtype=torch.uint8)

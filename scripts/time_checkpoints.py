@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from producers import SCHEMES, compress
 from safetensors.torch import load_file, save_file
@@ -24,7 +25,7 @@ def ours(scheme: str, output: Path) -> None:
 
 
 def theirs(scheme: str, output: Path) -> None:
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name, tensor in load_file(FILE).items():
         if tensor.ndim == 2 and "embed" not in name and "lm_head" not in name:
             parts = compress(tensor, scheme).state_dict().items()

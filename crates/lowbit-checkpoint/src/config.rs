@@ -88,8 +88,11 @@ impl Config {
         let refuse = |what: String| {
             Err(Error::unsupported(path, format!("names {what}, which lowbit does not read")))
         };
-        let size =
-            |value: &Value| value.as_u64().filter(|&size| size > 0).map(|size| size as usize);
+        // Editors and scripts write 128 as 128.0 and as "128" too.
+        let size = |value: &Value| {
+            let size = value.as_f64().or_else(|| value.as_str()?.parse().ok())?;
+            (size >= 1.0 && size.fract() == 0.0).then_some(size as usize)
+        };
         let tile = |value: &Value| size(&value[0]).zip(size(&value[1]));
         let method = config["quant_method"].as_str().map(str::to_lowercase);
         let algorithm = config["quant_algo"].as_str();

@@ -57,13 +57,18 @@ pub fn quantize(
     let contents = input.contents()?;
     let chosen = choose(&contents, options)?;
     let has_config = input.config.exists();
+    let taken: BTreeSet<_> = chosen.iter().map(|(source, _)| source.name()).collect();
+    let left = || contents.plain.iter().filter(|entry| !taken.contains(entry.name));
     let in_layout = |layout: Layout| -> Result<Vec<Layer>> {
         let layer = |&(source, scheme): &(_, Scheme)| {
             Layer::new(source, scheme, layout, has_config, device)
         };
         let layers: Vec<_> = chosen.iter().map(layer).collect();
         layers.iter().try_for_each(|layer| layer.check(&layers[0]))?;
-        Ok(layers)
+        match left().find(|entry| layout != Layout::Lowbit && misleads(entry, &taken)) {
+            Some(entry) => Err(entry.error(format!("would be misread in the {layout} layout"))),
+            None => Ok(layers),
+        }
     };
     let preferred = options.layout.unwrap_or(Layout::CompressedTensors);
     let (layers, layout, objection) = match in_layout(preferred) {
@@ -76,16 +81,23 @@ pub fn quantize(
     let scheme = layers[0].scheme;
     let width = if let Block::Tile { cols, .. } = scheme.block() { cols as usize } else { 1 };
     let ragged = chosen.iter().any(|(source, _)| matrices(source.shape())[2] % width != 0);
-    let taken: BTreeSet<_> = chosen.iter().map(|(source, _)| source.name()).collect();
     // A tied head is in no file, but is a linear module all the same.
-    let left = contents.plain.iter().filter(|it| it.shape.len() == 2).map(|entry| entry.name);
-    let left = left.chain(["lm_head.weight"]).filter(|name| !taken.contains(name));
+    let head = Some("lm_head.weight").filter(|name| !taken.contains(name));
+    let left = left().filter(|entry| entry.shape.len() == 2).map(|entry| entry.name).chain(head);
     let ignored: BTreeSet<_> = left.filter_map(|name| name.strip_suffix(".weight")).collect();
     let config = layout.config(scheme, ragged, &Vec::from_iter(ignored));
 
     let (mut layers, sizes) = rewrite(input, output, &layers, Some(&config))?;
     layers.sort_by(|a, b| b.error.abs().total_cmp(&a.error.abs()).then(a.name.cmp(&b.name)));
     Ok(QuantizeReport { layers, layout, objection, sizes })
+}
+
+/// Whether a tensor that is passed through looks like codes that lost their scale, or like part of
+/// one of the quantized tensors.
+fn misleads(entry: &Entry, quantized: &BTreeSet<&str>) -> bool {
+    let extends = |(end, _)| quantized.contains(&entry.name[..end]);
+    entry.is_narrow() && entry.name.ends_with("weight")
+        || entry.name.match_indices('_').any(extends)
 }
 
 /// The tensors to write as codes, each with its scheme. A quantized one that is excluded keeps its.

@@ -17,15 +17,17 @@ impl Checkpoint {
         let names = |weights: &[Weight<'_>]| -> HashSet<String> {
             weights.iter().flat_map(Weight::entries).map(|entry| entry.name.to_owned()).collect()
         };
-        let taken = names(&weights);
+        let (taken, is_described) = (names(&weights), !weights.is_empty());
         for entry in self.entries().filter(|entry| !taken.contains(entry.name)) {
             weights.extend(reader.weight(entry)?.map(Weight::checked).transpose()?);
         }
         weights.sort_by(|a, b| a.name.cmp(&b.name));
         let taken = names(&weights);
         let plain: Vec<_> = self.entries().filter(|entry| !taken.contains(entry.name)).collect();
+        // In other layouts, nothing tells a lost scale from codes that never had one.
+        let expects_scales = !is_described && (reader.declared.quantized || !weights.is_empty());
         for entry in &plain {
-            reader.check_plain(entry, !weights.is_empty())?;
+            reader.check_plain(entry, expects_scales)?;
         }
         Ok(Contents { weights, plain, path: self.path() })
     }
@@ -75,7 +77,9 @@ impl<'a> Recogniser<'a> {
 
         let packed = codes.name.strip_suffix("_packed").filter(|name| name.ends_with("weight"));
         let name = packed.unwrap_or(codes.name);
-        if codes.is_float() && !codes.is_narrow() || codes.shape.is_empty() || codes.is_empty() {
+        let integer_weights = !codes.is_float() && name.ends_with("weight");
+        let may_be_codes = codes.is_narrow() || codes.is(Dtype::U8) || integer_weights;
+        if !may_be_codes || codes.shape.is_empty() || codes.is_empty() {
             return Ok(None);
         }
         let Some(scales) = self.beside(name, &["_scale", "_scale_inv"])? else {
@@ -112,7 +116,7 @@ impl<'a> Recogniser<'a> {
     }
 
     /// Refuses a tensor that would be wrong if it were taken at face value.
-    fn check_plain(&self, entry: &Entry, beside_weights: bool) -> Result<()> {
+    fn check_plain(&self, entry: &Entry, expects_scales: bool) -> Result<()> {
         let orphaned = ["_scale", "_scale_inv"]
             .iter()
             .filter_map(|ending| entry.name.strip_suffix(ending))
@@ -131,7 +135,7 @@ impl<'a> Recogniser<'a> {
             Some(other) if !other.ends_with("_scale_2") => Err(entry.error(format!(
                 "is ambiguous: {other:?} may be its scale, in a layout that lowbit does not know"
             ))),
-            other if other.is_some() || self.declared.quantized || beside_weights => {
+            other if other.is_some() || expects_scales && entry.is_narrow() => {
                 Err(no_scale(entry, &format!("{}_scale", entry.name)))
             }
             _ => Ok(()),

@@ -102,14 +102,16 @@ fn gpt_oss_has_a_matrix_for_each_expert() -> Result<()> {
 fn blocks_that_shapes_leave_open_need_a_config() -> Result<()> {
     let tensors = [fp8(&[1, 192]), ("a.weight_scale", "F32", &[1, 2], singles(&[1.0, 2.0]))];
     assert_refused(bare(&tensors, "a.weight"), &["ambiguous", "1x128", "1x96"]);
-    let with_groups = |size: usize| {
+    let with_groups = |size: Value| {
         let groups = json!({"g": {"weights": {"type": "float", "group_size": size}}});
         let config = json!({"quant_method": "compressed-tensors", "config_groups": groups});
         values(&Scratch::new().model(config, &tensors), "a.weight")
     };
-    assert_eq!(with_groups(128)?[127..129], [1.5, 3.0]);
-    assert_refused(with_groups(96), &["a.weight_scale", "1x96 is not supported"]);
-    assert_refused(with_groups(32), &["a.weight_scale", "no block of the config"]);
+    for size in [json!(128), json!(128.0), json!("128")] {
+        assert_eq!(with_groups(size)?[127..129], [1.5, 3.0]);
+    }
+    assert_refused(with_groups(json!(96)), &["a.weight_scale", "1x96 is not supported"]);
+    assert_refused(with_groups(json!(32)), &["a.weight_scale", "no block of the config"]);
     Ok(())
 }
 

@@ -155,6 +155,23 @@ fn a_layout_is_written_only_for_what_its_readers_get_right() -> Result<()> {
 }
 
 #[test]
+fn tensors_that_pass_through_never_make_the_output_unreadable() -> Result<()> {
+    let scratch = Scratch::new();
+    for (name, dtype) in [
+        ("embed.weight", "F8_E4M3"),
+        ("mask.weight", "U8"),
+        ("a.weight_scale_inv", "U8"),
+        ("a.weight_global_scale", "U8"),
+    ] {
+        let tensors = [matrix("a.weight", &[4, 64]), (name, dtype, &[1, 2], vec![1, 2])];
+        quantize(&scratch.put("in", safetensors(&tensors)), &scratch.path("out"), Scheme::FP8_ROW)?;
+        assert_eq!(values(&scratch.path("out"), "a.weight")?.len(), 256);
+        assert_eq!(stored(&scratch.path("out"), name).1, [1, 2]);
+    }
+    Ok(())
+}
+
+#[test]
 fn no_output_overlaps_its_input() {
     let scratch = Scratch::new();
     let input = scratch.model(Value::Null, &[matrix("a.weight", &[4, 64])]);
