@@ -20,7 +20,8 @@ fn block((rows, cols): Tile) -> Block {
 pub(crate) fn even_rival(n: usize, k: usize, tile: Tile) -> Option<Tile> {
     let (down, across) = (n.div_ceil(tile.0), k.div_ceil(tile.1));
     let (rows, cols) = (n / down, k / across);
-    let plausible = n % down == 0 && k % (16 * across) == 0 && (rows == 1 || rows == cols);
+    let plausible =
+        n.is_multiple_of(down) && k.is_multiple_of(16 * across) && (rows == 1 || rows == cols);
     let differs = down > 1 && rows != tile.0 || across > 1 && cols != tile.1;
     (plausible && differs).then_some((rows, cols))
 }

@@ -80,7 +80,8 @@ pub fn quantize(
 
     let scheme = layers[0].scheme;
     let width = if let Block::Tile { cols, .. } = scheme.block() { cols as usize } else { 1 };
-    let ragged = chosen.iter().any(|(source, _)| matrices(source.shape())[2] % width != 0);
+    let ragged =
+        chosen.iter().any(|(source, _)| !matrices(source.shape())[2].is_multiple_of(width));
     // A tied head is in no file, but is a linear module all the same.
     let head = Some("lm_head.weight").filter(|name| !taken.contains(name));
     let left = left().filter(|entry| entry.shape.len() == 2).map(|entry| entry.name).chain(head);

@@ -39,9 +39,9 @@ pub fn signal(
             native::run_on(comptime![ptx::signal(what)], address(&*shared, offset, target), number);
         }
     } else {
-        for wave in 0..CUBE_DIM / 32 {
+        for first in range_stepped(0, CUBE_DIM, 32) {
             sync_cube();
-            if acts && UNIT_POS / 32 == wave {
+            if acts && UNIT_POS / 32 * 32 == first {
                 count(what, shared, offset / 4, number);
             }
         }

@@ -132,13 +132,13 @@ impl TileMap {
     pub fn load(
         &self,
         memory: &Words,
-        row: usize,
-        col: usize,
+        corner: (usize, usize),
         shared: &mut Words,
         to: usize,
         barrier: usize,
         #[comptime] target: Target,
     ) {
+        let (row, col) = corner;
         let tile = comptime![self.tile];
         #[comptime]
         match &self.descriptor {

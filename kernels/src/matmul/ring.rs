@@ -92,8 +92,8 @@ impl Ring {
         );
         let (a_row, b_row) = (work.row(plan.sides.0, 0usize), work.row(plan.sides.1, 0usize));
         let (a_col, b_col) = (word_of(k, plan.a.format) * 4, word_of(k, plan.b.format) * 4);
-        a.map.load(&a.operand.codes.words, a_row, a_col, &mut self.shared, tiles.0, full, target);
-        b.map.load(&b.operand.codes.words, b_row, b_col, &mut self.shared, tiles.1, full, target);
+        a.map.load(&a.operand.codes.words, (a_row, a_col), &mut self.shared, tiles.0, full, target);
+        b.map.load(&b.operand.codes.words, (b_row, b_col), &mut self.shared, tiles.1, full, target);
     }
 
     /// Waits for the stage at column `k` to be full. The model fills it first, and spoils it if the chip
