@@ -66,7 +66,14 @@ impl Sink<'_> {
 
     /// Writes values from a position within a planned tensor, which must be on a byte.
     pub(crate) fn write_values(&self, name: &str, first: usize, values: &Tensor) -> Result<()> {
-        self.write(name, first * values.dtype().bits() as usize / 8, &values.to_bytes()?)
+        let bits = values.dtype().bits() as usize;
+        let write = |bytes: &[u8]| self.write(name, first * bits / 8, bytes);
+        // Spare bits must be cleared, which takes a copy.
+        if (values.len() * bits).is_multiple_of(8) {
+            values.with_bytes(write)?
+        } else {
+            write(&values.to_bytes()?)
+        }
     }
 }
 

@@ -287,14 +287,21 @@ impl Tensor {
         }
     }
 
-    fn read<T: bytemuck::Pod>(&self) -> Result<Vec<T>> {
-        let mut values = Vec::new();
+    /// Lends the bytes of [`Tensor::to_bytes`] to `visit`, with no copy where the host can reach
+    /// them. The spare bits of a last byte are unspecified.
+    pub fn with_bytes<T>(&self, mut visit: impl FnMut(&[u8]) -> T) -> Result<T> {
+        let mut result = None;
         if !self.is_empty() {
-            let dense = self.contiguous()?;
-            let mut copy = |bytes: &[u8]| values = bytemuck::pod_collect_to_vec(bytes);
-            self.device.backend().read(&dense.buffer, self.size_bytes(), &mut copy)?;
+            let (dense, size) = (self.contiguous()?, self.size_bytes());
+            self.device
+                .backend()
+                .read(&dense.buffer, size, &mut |bytes| result = Some(visit(bytes)))?;
         }
-        Ok(values)
+        Ok(result.unwrap_or_else(|| visit(&[])))
+    }
+
+    fn read<T: bytemuck::Pod>(&self) -> Result<Vec<T>> {
+        self.with_bytes(bytemuck::pod_collect_to_vec)
     }
 
     /// The same values on another device, by way of the host.

@@ -77,8 +77,12 @@ fn exact_twin(weight: &Weight, wanted: Scheme) -> Option<Scheme> {
     weight.scheme.with_element(wanted.element()).ok().filter(|_| fits)
 }
 
-fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
-    Ok(tensor.cast(DType::F32)?.to_vec()?)
+fn singles(bytes: &[u8]) -> impl Iterator<Item = f32> {
+    bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value))
+}
+
+fn scalar(tensor: &Tensor) -> Result<f32> {
+    Ok(tensor.cast(DType::F32)?.to_vec()?[0])
 }
 
 impl<'a> Layer<'a> {
@@ -137,20 +141,21 @@ impl<'a> Layer<'a> {
                 Some(weight) => weight.load_piece(&host, piece)?.codes().clone(),
                 None => self.source.values(&host, piece)?,
             };
-            let magnitudes = floats(&values)?.into_iter().map(|value| value.abs().to_bits());
-            amax = magnitudes.map(|bits| if bits <= limit { bits } else { 0 }).fold(amax, u32::max);
+            amax = values.cast(DType::F32)?.with_bytes(|bytes| {
+                let magnitudes = singles(bytes).map(|value| value.abs().to_bits());
+                magnitudes.map(|bits| if bits <= limit { bits } else { 0 }).fold(amax, u32::max)
+            })?;
         }
         Ok(Some(f32::from_bits(amax)))
     }
 
     /// A piece's codes and scales, and the values that they stand for.
-    fn convert(&self, piece: &Piece, amax: Option<f32>) -> Result<(Quantized, Vec<f32>)> {
+    fn convert(&self, piece: &Piece, amax: Option<f32>) -> Result<(Quantized, Tensor)> {
         let (device, scheme) = (piece.device(self.device), self.scheme);
-        let input = self.source.values(&device, piece)?;
-        let values = floats(&input)?;
+        let values = self.source.values(&device, piece)?;
         let quantized = match (self.kept, amax) {
-            (None, None) => input.quantize(scheme)?,
-            (None, Some(amax)) => quantize_beside(&device, &values, piece.shape(), amax, scheme)?,
+            (None, None) => values.quantize(scheme)?,
+            (None, Some(amax)) => quantize_beside(&values, amax, scheme)?,
             (Some(weight), None) => {
                 weight.load_piece(&device, piece)?.transcode(scheme.element())?
             }
@@ -163,14 +168,11 @@ impl<'a> Layer<'a> {
 }
 
 /// Quantizes rows as part of a tensor whose amax is given. One more row carries that in.
-fn quantize_beside(
-    device: &Device,
-    values: &[f32],
-    [rows, k]: [usize; 2],
-    amax: f32,
-    scheme: Scheme,
-) -> Result<Quantized> {
-    let all = device.tensor(&[values, &vec![amax; k]].concat(), [rows + 1, k])?.quantize(scheme)?;
+fn quantize_beside(values: &Tensor, amax: f32, scheme: Scheme) -> Result<Quantized> {
+    let (device, [_, rows, k]) = (values.device(), matrices(values.shape()));
+    let last = amax.to_le_bytes().repeat(k);
+    let bytes = values.cast(DType::F32)?.with_bytes(|bytes| [bytes, &last].concat())?;
+    let all = device.tensor_from_bytes(&bytes, DType::F32, [rows + 1, k])?.quantize(scheme)?;
     let scales = match scheme.block() {
         Block::Tensor => all.scales().clone(),
         _ => all.scales().slice(0, 0..rows)?,
@@ -186,26 +188,29 @@ fn transcode_beside(rows: &Quantized, largest: f32, scheme: Scheme) -> Result<Qu
         .run()?;
     let moved =
         Quantized::from_parts(from, &code, rows.scales(), None)?.transcode(scheme.element())?;
-    let step = floats(moved.scales())?[0] / floats(rows.scales())?[0];
+    let step = scalar(moved.scales())? / scalar(rows.scales())?;
     let step = device.tensor(&[if step.is_finite() { step } else { 1.0 }], [1])?;
     let codes = Quantize::new(rows.codes(), scheme).scales(&step, None).run()?;
     Ok(Quantized::from_parts(scheme, codes.codes(), moved.scales(), None)?)
 }
 
-/// The sums of the squared errors and of the squared values.
-fn squares(actual: &[f32], expected: &[f32]) -> [f64; 2] {
+/// The sums of the squared errors and of the squared values, of f32 bytes.
+fn squares(actual: &[u8], expected: &[u8]) -> [f64; 2] {
     const LANES: usize = 8;
     // Sums side by side let the compiler vectorise.
     let (mut errors, mut values) = ([0f64; LANES], [0f64; LANES]);
-    let mut add = |actual: &[f32], expected: &[f32]| {
-        for (i, (&actual, &expected)) in actual.iter().zip(expected).enumerate() {
-            errors[i] += f64::from(actual - expected).powi(2);
-            values[i] += f64::from(expected).powi(2);
-        }
+    let mut add = |lane: usize, actual: [u8; 4], expected: [u8; 4]| {
+        let (actual, expected) = (f32::from_le_bytes(actual), f32::from_le_bytes(expected));
+        errors[lane] += f64::from(actual - expected).powi(2);
+        values[lane] += f64::from(expected).powi(2);
     };
-    let (actual, expected) = (actual.as_chunks::<LANES>(), expected.as_chunks::<LANES>());
-    actual.0.iter().zip(expected.0).for_each(|(actual, expected)| add(actual, expected));
-    add(actual.1, expected.1);
+    let [actual, expected] = [actual, expected].map(|it| it.as_chunks().0.as_chunks::<LANES>());
+    for (actual, expected) in actual.0.iter().zip(expected.0) {
+        for lane in 0..LANES {
+            add(lane, actual[lane], expected[lane]);
+        }
+    }
+    actual.1.iter().zip(expected.1).for_each(|(&actual, &expected)| add(0, actual, expected));
     [errors.iter().sum(), values.iter().sum()]
 }
 
@@ -240,7 +245,9 @@ impl Conversion for Layer<'_> {
             if let Some(global) = quantized.global_scale() {
                 sink.write_values(&outputs[2].name, 0, &global.cast(DType::F32)?)?;
             }
-            let sums = squares(&quantized.dequantize(DType::F32)?.to_vec()?, &values);
+            let (actual, expected) = (quantized.dequantize(DType::F32)?, values.cast(DType::F32)?);
+            let sums =
+                actual.with_bytes(|actual| expected.with_bytes(|it| squares(actual, it)))??;
             (errors, signal) = (errors + sums[0], signal + sums[1]);
         }
         Ok(LayerReport {
