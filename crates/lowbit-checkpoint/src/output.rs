@@ -4,7 +4,11 @@ use crate::{Error, Result};
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 use tempfile::TempDir;
+
+const FLUSH_INTERVAL: Duration = Duration::from_millis(20);
 
 /// What to do about an output that is there already.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -101,9 +105,21 @@ impl<'a> Staging<'a> {
         let failed = Error::io("write", &shown);
         path.parent().map_or(Ok(()), fs::create_dir_all).map_err(&failed)?;
         let mut file = File::create_new(&path).map_err(&failed)?;
-        let result = fill(&mut file, &shown)?;
-        file.sync_all().map_err(&failed)?;
-        Ok(result)
+        let twin = file.try_clone().map_err(&failed)?;
+        let (filling, filled) = mpsc::channel::<()>();
+        std::thread::scope(|scope| {
+            // The disk works while tensors are converted, and not only afterwards.
+            let flusher = scope.spawn(move || {
+                while filled.recv_timeout(FLUSH_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                    twin.sync_data()?;
+                }
+                twin.sync_all()
+            });
+            let result = fill(&mut file, &shown);
+            drop(filling);
+            let flushed = flusher.join().expect("flushing does not panic");
+            result.and_then(|result| flushed.map(|()| result).map_err(&failed))
+        })
     }
 
     /// Gives the output its name.

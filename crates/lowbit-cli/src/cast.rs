@@ -25,7 +25,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result {
     let input = Checkpoint::open(&options.input)?;
-    let (device, to) = (options.common.device()?, options.to);
+    let (device, to) = (options.common.device_for_files()?, options.to);
     let overflow = if options.no_saturate { Overflow::NonFinite } else { Overflow::Saturate };
     let report = options
         .destination

@@ -22,7 +22,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result {
     let (input, dtype) = (Checkpoint::open(&options.input)?, options.dtype);
-    let device = options.common.device()?;
+    let device = options.common.device_for_files()?;
     let (count, Sizes { input_bytes, output_bytes }) = options
         .destination
         .write(|output| lowbit_checkpoint::dequantize(&input, output, &device, dtype))?;

@@ -52,7 +52,7 @@ enum Command {
 /// The options of every command that runs on a device.
 #[derive(Args)]
 struct Common {
-    /// host, cuda, hip or wgpu, with an optional index as in cuda:1 [default: LOWBIT_DEVICE, or the best there is]
+    /// host, cuda, hip or wgpu, with an optional index as in cuda:1 [default: LOWBIT_DEVICE, else the host to convert files and the best there is for the rest]
     #[arg(long)]
     device: Option<String>,
     /// Also use kernels that have never run on hardware, and could hang it: wgmma on sm_90a
@@ -69,6 +69,13 @@ impl Common {
             .as_deref()
             .map_or_else(Device::auto, Device::parse)
             .map(|device| self.tuned(&device))
+    }
+
+    /// The device that is named, or else the host. Converting a file is bound by reading and writing
+    /// it, and gives the same bits everywhere, so finding a GPU would only add time.
+    fn device_for_files(&self) -> lowbit::Result<Device> {
+        let named = std::env::var_os("LOWBIT_DEVICE").is_some_and(|name| !name.is_empty());
+        if named || self.device.is_some() { self.device() } else { Ok(Device::host()) }
     }
 
     fn tuned(&self, device: &Device) -> Device {

@@ -40,7 +40,7 @@ pub fn run(options: &Options) -> Result {
     let scheme =
         options.element.map_or(Ok(options.scheme), |it| options.scheme.with_element(it))?;
     let scheme = options.scale_rule.map_or(Ok(scheme), |rule| scheme.with_rule(rule))?;
-    let (input, device) = (Checkpoint::open(&options.input)?, options.common.device()?);
+    let (input, device) = (Checkpoint::open(&options.input)?, options.common.device_for_files()?);
     let (include, exclude) = (options.include.clone(), options.exclude.clone());
     let how = QuantizeOptions { scheme, layout: options.layout, include, exclude };
     let report = options
