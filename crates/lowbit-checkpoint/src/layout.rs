@@ -12,7 +12,7 @@ use std::fmt;
 /// How quantized tensors are named, shaped and announced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
-    /// The layout that `transformers` and vLLM load through the `compressed-tensors` library.
+    /// The layout that `transformers` loads through the `compressed-tensors` library.
     CompressedTensors,
     /// DeepSeek's, for `fp8-block` on whole blocks.
     DeepSeek,
@@ -86,7 +86,9 @@ impl Layout {
         };
         let unclear = !has_config && even_rival(n, k, (rows, cols)).is_some();
         let needs_whole = self == Self::DeepSeek || scheme.scale_dtype() != DType::F32 || unclear;
-        if !fits {
+        if !fits && self == Self::CompressedTensors && scheme == Scheme::NVFP4 {
+            Some("it divides by the whole-tensor scale, and inverting that would round it".into())
+        } else if !fits {
             Some(format!("it has no {scheme}"))
         } else if needs_whole && (n % rows != 0 || k % cols != 0) {
             Some(format!("shape {shape:?} is ragged against blocks of {rows}x{cols}"))

@@ -116,8 +116,10 @@ impl<'a> Weight<'a> {
         let Self { shape, scheme, codes, .. } = &self;
         let bits = scheme.element().bits() as usize;
         let total = shape.iter().try_fold(bits, |total, &size| total.checked_mul(size));
-        let packed = matches!(codes.stored, Stored::Gguf(_))
-            || total.map(|total| total.div_ceil(8)) == Some(codes.size_bytes());
+        let packed = match codes.stored {
+            Stored::Gguf(kind) => kind.scheme() == Some(*scheme) && codes.shape == shape,
+            Stored::Plain(_) => total.map(|total| total.div_ceil(8)) == Some(codes.size_bytes()),
+        };
         if shape.is_empty() || shape.contains(&0) || !packed {
             return Err(codes.error(format!("does not hold {shape:?} of {}", scheme.element())));
         }
