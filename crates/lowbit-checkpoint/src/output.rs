@@ -47,6 +47,15 @@ pub(crate) struct Staging<'a> {
     hidden: TempDir,
 }
 
+/// Whether this is a folder that a user more likely means to write into than to lose.
+fn holds_more_than_a_model(folder: &Path) -> bool {
+    let paths: Vec<_> =
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path()).collect();
+    let has_model = paths.iter().any(|path| path.extension().is_some_and(|it| it == "safetensors"));
+    let working = Path::new(".").canonicalize().is_ok_and(|it| it.starts_with(folder));
+    working || !has_model && paths.iter().any(|path| path.is_dir())
+}
+
 impl<'a> Staging<'a> {
     /// `inputs` are every file and folder that is read.
     pub(crate) fn new(output: Output<'a>, is_folder: bool, inputs: &[&Path]) -> Result<Self> {
@@ -71,6 +80,10 @@ impl<'a> Staging<'a> {
         };
         if inputs.iter().any(|input| outputs.iter().any(|output| holds(input, output))) {
             return Err(Error::OutputIsInput(path.to_owned()));
+        }
+        if is_folder && holds_more_than_a_model(&destination) {
+            let problem = "is the working folder or holds more than a model, so it is never replaced; name a new folder";
+            return Err(Error::unsupported(path, problem));
         }
         if output.existing == Existing::Keep && destination.symlink_metadata().is_ok() {
             return Err(Error::Exists(path.to_owned()));

@@ -172,6 +172,15 @@ fn tensors_that_pass_through_never_make_the_output_unreadable() -> Result<()> {
 }
 
 #[test]
+fn a_folder_of_other_things_is_not_replaced() {
+    let scratch = Scratch::new();
+    let input = scratch.model(Value::Null, &[matrix("a.weight", &[4, 64])]);
+    let other = scratch.put("models/other/model.safetensors", "kept");
+    assert_refused(quantize(&input, &scratch.path("models"), Scheme::MXFP4), &["never replaced"]);
+    assert!(other.exists());
+}
+
+#[test]
 fn no_output_overlaps_its_input() {
     let scratch = Scratch::new();
     let input = scratch.model(Value::Null, &[matrix("a.weight", &[4, 64])]);
