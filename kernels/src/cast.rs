@@ -8,7 +8,7 @@ use crate::{Input, Scales, Words};
 use cubecl::prelude::*;
 use lowbit_formats::{Format, Overflow};
 
-/// The comptime shape of [`cast`].
+/// The comptime shape of [`cast()`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CastPlan {
     /// The format written.
@@ -161,7 +161,7 @@ fn write_regrouped(
     sync_cube();
 }
 
-/// The run-time shape of [`cast`]'s output.
+/// The run-time shape of [`cast()`]'s output.
 #[derive(CubeType, CubeLaunch)]
 pub struct Extent {
     rows: usize,

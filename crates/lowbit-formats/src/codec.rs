@@ -57,14 +57,14 @@ pub fn encode(bits: u32, #[comptime] format: Format, #[comptime] overflow: Overf
     }
 }
 
-/// [`encode`], for bits that are not a NaN.
+/// [`encode()`], for bits that are not a NaN.
 #[cube]
 #[inline(always)]
 pub fn encode_number(bits: u32, #[comptime] format: Format, #[comptime] overflow: Overflow) -> u32 {
     encode_clamped(bits, u32::min(bits & MAGNITUDE, format.limit(overflow)), format, overflow)
 }
 
-/// [`encode_number`], given the value's magnitude already clamped to the format's range.
+/// [`encode_number()`], given the value's magnitude already clamped to the format's range.
 #[cube]
 #[inline(always)]
 pub fn encode_clamped(

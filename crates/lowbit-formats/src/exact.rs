@@ -133,7 +133,7 @@ fn divide_bits(x: u32, divisor: u32) -> u32 {
         | select(magnitude >= INFINITY || magnitude == 0, magnitude, pack(wide as u32, exponent))
 }
 
-/// [`divide`] on integers, for a finite `x` and a quotient that does not overflow. One under 2^-126
+/// [`divide()`] on integers, for a finite `x` and a quotient that does not overflow. One under 2^-126
 /// comes out as some value under 2^-125, which is zero in every narrow format all the same.
 #[cube]
 #[inline(always)]
@@ -142,7 +142,7 @@ pub fn divide_bounded(x: u32, divisor: u32) -> u32 {
     join_bounded(x ^ divisor, significand, exponent)
 }
 
-/// [`divide_bounded`] for a divisor that is a power of two.
+/// [`divide_bounded()`] for a divisor that is a power of two.
 #[cube]
 #[inline(always)]
 pub fn divide_by_power(x: u32, divisor: u32) -> u32 {

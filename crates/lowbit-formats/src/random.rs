@@ -5,7 +5,7 @@ use crate::cubecl;
 use crate::wrapping::wrapping_mul;
 use cubecl::prelude::*;
 
-/// The two keys that [`random_bits`] takes, for the indices whose top 32 bits are `index_high`.
+/// The two keys that [`random_bits()`] takes, for the indices whose top 32 bits are `index_high`.
 pub fn keys(seed: u64, index_high: u32) -> [u32; 2] {
     let first = mix(seed as u32 ^ 0x9E37_79B9);
     let second = mix((seed >> 32) as u32 ^ first ^ mix(index_high));

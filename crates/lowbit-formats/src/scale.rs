@@ -88,7 +88,7 @@ pub fn block_scale(
     }
 }
 
-/// [`block_scale`] from the scale's code.
+/// [`block_scale()`] from the scale's code.
 #[cube]
 #[inline(always)]
 pub fn block_scale_of_code(
@@ -108,7 +108,7 @@ pub fn finite_key(bits: u32) -> i32 {
     ((bits & MAGNITUDE) + MIN_NORMAL) as i32
 }
 
-/// The magnitude that a [`finite_key`] stands for.
+/// The magnitude that a [`finite_key()`] stands for.
 #[cube]
 #[inline(always)]
 pub fn magnitude_of_key(key: i32) -> u32 {

@@ -5,13 +5,13 @@ use crate::Words;
 use cubecl::{intrinsic, prelude::*};
 
 impl Target {
-    /// Whether [`start_copy`] leaves the data in flight, so that deep pipelines pay.
+    /// Whether [`start_copy()`] leaves the data in flight, so that deep pipelines pay.
     pub fn copies_asynchronously(self) -> bool {
         self.async_copy
     }
 }
 
-/// Starts copying four words, or zeros if not `present`. They may be read after [`wait_for_copies`]
+/// Starts copying four words, or zeros if not `present`. They may be read after [`wait_for_copies()`]
 /// and a barrier. The model copies at once.
 #[cube]
 pub fn start_copy(

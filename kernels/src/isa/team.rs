@@ -80,7 +80,7 @@ pub fn reduce_each(
     }
 }
 
-/// [`reduce_each`] for one value.
+/// [`reduce_each()`] for one value.
 #[cube]
 pub fn reduce(
     value: u32,

@@ -95,7 +95,7 @@ impl Epilogue {
     }
 }
 
-/// The units of a cube of [`sum_slices`].
+/// The units of a cube of [`sum_slices()`].
 pub const SUM_UNITS: usize = 128;
 
 /// Adds the slices of a split product in order, and applies the epilogue. Each unit makes one pair

@@ -1,7 +1,7 @@
 //! The quantizing kernels.
 //!
-//! A block that fits a team's registers takes one pass: [`quantize`]. A larger one takes
-//! [`partial_amax`], [`finish_amax`] and [`encode_with_scales`].
+//! A block that fits a team's registers takes one pass: [`quantize()`]. A larger one takes
+//! [`partial_amax()`], [`finish_amax()`] and [`encode_with_scales()`].
 
 mod output;
 mod patch;
@@ -111,7 +111,7 @@ pub fn partial_amax(input: &Input, patches: &Patches, partials: &mut Partials) {
     partials.store(&patch, &patch.load(input));
 }
 
-/// What [`finish_amax`] writes.
+/// What [`finish_amax()`] writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AmaxUse {
     /// The amax itself.
@@ -122,7 +122,7 @@ pub enum AmaxUse {
     Global(Scheme),
 }
 
-/// The units of a cube of [`finish_amax`].
+/// The units of a cube of [`finish_amax()`].
 pub const FINISH_UNITS: usize = 256;
 
 /// Reduces each of `groups` sets of `count` partial maxima, one set for each cube.
