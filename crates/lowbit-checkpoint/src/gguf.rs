@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 pub(crate) const MAGIC: &[u8] = b"GGUF";
-/// Bounds the memory that a header can ask for. The largest vocabularies take a third of it.
+/// Bounds the memory that a header can ask for.
 const MAX_VALUES: usize = 1 << 22;
 const MAX_TENSORS: usize = 1 << 19;
 const MAX_NESTING: usize = 8;
