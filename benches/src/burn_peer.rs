@@ -10,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 const TOLERANCE: f64 = 0.25;
 
 pub struct Burn {
-    device: Device,
+    pub device: Device,
     shape: [usize; 2],
     values: Vec<f32>,
 }
@@ -25,28 +25,38 @@ fn schemes(value: QuantValue) -> [(String, QuantScheme); 3] {
     ]
 }
 
+/// Opens the device that lowbit has.
+pub fn open(beside: &lowbit::Device) -> Result<Device> {
+    let device = match beside.info().name.split_once(':') {
+        None => return Ok(Device::flex()),
+        #[cfg(feature = "cuda")]
+        Some(("cuda", index)) => Device::cuda(index.parse::<usize>()?),
+        _ if beside.info().kind == lowbit::DeviceKind::Software => Device::wgpu(DeviceKind::Cpu),
+        _ => Device::wgpu(DeviceKind::DefaultDevice),
+    };
+    let name = device.identity().map(|identity| identity.name);
+    if name.as_ref() != Some(&beside.info().model) {
+        return Err(format!("Burn opened {name:?}, and not {}", beside.info().model).into());
+    }
+    Ok(device)
+}
+
+pub fn upload(values: &[f32], shape: [usize; 2], device: &Device) -> Tensor<2> {
+    Tensor::from_data(TensorData::new(values.to_vec(), shape), device)
+}
+
+pub fn floats_of(tensor: Tensor<2>) -> Result<Vec<f32>> {
+    Ok(tensor.try_into_data()?.try_to_vec_as().map_err(|error| format!("{error:?}"))?)
+}
+
 impl Burn {
-    /// Opens the device that lowbit has.
     pub fn new(beside: &lowbit::Device, values: &[f32], shape: [usize; 2]) -> Result<Self> {
-        let device = match beside.info().name.split_once(':') {
-            #[cfg(feature = "cuda")]
-            Some(("cuda", index)) => Device::cuda(index.parse::<usize>()?),
-            _ if beside.info().kind == lowbit::DeviceKind::Software => {
-                Device::wgpu(DeviceKind::Cpu)
-            }
-            _ => Device::wgpu(DeviceKind::DefaultDevice),
-        };
-        let name = device.identity().map(|identity| identity.name);
-        if name.as_ref() != Some(&beside.info().model) {
-            return Err(format!("Burn opened {name:?}, and not {}", beside.info().model).into());
-        }
-        Ok(Self { device, shape, values: values.to_vec() })
+        Ok(Self { device: open(beside)?, shape, values: values.to_vec() })
     }
 
     /// A kernel that fails spoils its inputs too, so each peer gets its own.
     fn upload(&self, values: &[f32]) -> Tensor<2> {
-        let k = self.shape[1];
-        Tensor::from_data(TensorData::new(values.to_vec(), [values.len() / k, k]), &self.device)
+        upload(values, [values.len() / self.shape[1], self.shape[1]], &self.device)
     }
 
     /// Times `call` if `read` of its result is close to `expected`. A kernel that does not compile
@@ -59,10 +69,7 @@ impl Burn {
         expected: &[f32],
     ) -> Option<Timing> {
         let attempt = || -> Result<f64> {
-            let actual = read(call())
-                .try_into_data()?
-                .try_to_vec_as::<f32>()
-                .map_err(|error| format!("{error:?}"))?;
+            let actual = floats_of(read(call()))?;
             crate::measure::check(relative_error(&actual, expected) < TOLERANCE, name)?;
             time(|| Ok(call()), || Ok(self.device.sync()?))
         };

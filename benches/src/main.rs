@@ -1,15 +1,18 @@
 //! lowbit beside its peers, in one run. Every result is checked before it is timed.
 
 mod burn_peer;
+mod corners;
 mod gpu;
 mod host;
+mod layers;
 mod measure;
 mod products;
 mod sweep;
 
 use clap::Parser;
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Error = Box<dyn std::error::Error>;
+type Result<T = ()> = std::result::Result<T, Error>;
 
 /// Times lowbit beside its peers, and prints Markdown tables.
 #[derive(Parser)]
@@ -18,6 +21,10 @@ enum Command {
     Gpu(gpu::Options),
     /// The host backend beside PyTorch, torchao, ml_dtypes and float8
     Host(host::Options),
+    /// The Burn plug-in's layers beside Burn's own, and beside the direct call
+    Layers(layers::Options),
+    /// Every operation and scheme on awkward shapes, through each interface
+    Corners(corners::Options),
     /// Products of real layers on a GPU, beside PyTorch
     Products(products::Options),
     /// `products` in many configurations, each under a time limit
@@ -28,6 +35,8 @@ fn main() -> Result {
     match Command::parse() {
         Command::Gpu(options) => gpu::run(&options),
         Command::Host(options) => host::run(&options),
+        Command::Layers(options) => layers::run(&options),
+        Command::Corners(options) => corners::run(&options),
         Command::Products(options) => products::run(&options),
         Command::Sweep(options) => sweep::run(&options),
     }

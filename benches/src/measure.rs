@@ -31,7 +31,16 @@ pub fn check(right: bool, what: &str) -> Result {
 
 /// The median seconds of a warm call. Short calls are batched to 1 ms, with results kept until `sync`,
 /// so that a lazy peer cannot skip them.
-pub fn time<T>(mut call: impl FnMut() -> Result<T>, sync: impl Fn() -> Result) -> Result<f64> {
+pub fn time<T>(call: impl FnMut() -> Result<T>, sync: impl Fn() -> Result) -> Result<f64> {
+    time_for(Duration::from_millis(500), call, sync)
+}
+
+/// [`time`], over at least five batches and about this long.
+pub fn time_for<T>(
+    span: Duration,
+    mut call: impl FnMut() -> Result<T>,
+    sync: impl Fn() -> Result,
+) -> Result<f64> {
     let mut batch = |calls: usize| -> Result<f64> {
         let start = Instant::now();
         let results = (0..calls).map(|_| call()).collect::<Result<Vec<_>>>()?;
@@ -43,7 +52,7 @@ pub fn time<T>(mut call: impl FnMut() -> Result<T>, sync: impl Fn() -> Result) -
     batch(1)?;
     let calls = (0.001 / batch(1)?).clamp(1.0, 32.0) as usize;
     let (start, mut times) = (Instant::now(), Vec::new());
-    while times.len() < 5 || times.len() < 201 && start.elapsed() < Duration::from_millis(500) {
+    while times.len() < 5 || times.len() < 201 && start.elapsed() < span {
         times.push(batch(calls)?);
     }
     times.sort_by(f64::total_cmp);

@@ -61,6 +61,11 @@ impl Layout {
         Self { padded_cols: pitch, ..self }
     }
 
+    /// How far each row can be read.
+    pub(crate) fn padded_cols(&self) -> usize {
+        self.padded_cols
+    }
+
     /// The size of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.shape

@@ -19,6 +19,7 @@ mod host;
 pub mod kernel;
 mod layout;
 mod ops;
+mod packing;
 mod quantized;
 mod tensor;
 
@@ -34,6 +35,7 @@ pub use lowbit_formats::{
 };
 pub use lowbit_kernels::isa::{Language, Target};
 pub use ops::{Cast, Matmul, Operand, Quantize};
+pub use packing::Packing;
 pub use quantized::Quantized;
 pub use tensor::Tensor;
 pub use {cubecl, lowbit_formats as formats};

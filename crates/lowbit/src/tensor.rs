@@ -102,8 +102,13 @@ impl Tensor {
         Self::new(self.device.clone(), buffer, dtype, layout)
     }
 
+    /// The same memory, read another way.
+    pub(crate) fn reread(&self, dtype: DType, layout: Layout) -> Result<Self> {
+        self.sibling(self.buffer.clone(), dtype, layout)
+    }
+
     fn with_layout(&self, layout: Layout) -> Result<Self> {
-        self.sibling(self.buffer.clone(), self.dtype, layout)
+        self.reread(self.dtype, layout)
     }
 
     /// The device that holds it.
@@ -165,7 +170,7 @@ impl Tensor {
         let dtype = dtype.unpacked();
         let (from, to) = (self.dtype.bits() as usize, dtype.bits() as usize);
         if from == to {
-            return self.sibling(self.buffer.clone(), dtype, self.layout.clone());
+            return self.reread(dtype, self.layout.clone());
         }
         let refuse = || {
             let (shape, strides) = (self.shape(), self.strides());
@@ -188,11 +193,7 @@ impl Tensor {
         for stride in &mut strides[..last] {
             *stride = rescale(*stride)?;
         }
-        self.sibling(
-            self.buffer.clone(),
-            dtype,
-            Layout::strided(shape, strides, rescale(self.layout.offset())?)?,
-        )
+        self.reread(dtype, Layout::strided(shape, strides, rescale(self.layout.offset())?)?)
     }
 
     /// The same values under another shape. It copies only if they are not dense.

@@ -6,7 +6,7 @@ pub use discover::{UnusedDriver, unused_drivers};
 
 use crate::backend::{Backend, DeviceInfo, DeviceKind};
 use crate::gpu::{self, Gpu, KernelSource, Runtime, TestSettings, Tuning};
-use crate::host::Host;
+use crate::host::{self, Host};
 use crate::{Error, Layout, Result, Tensor};
 use cubecl::prelude::Client;
 use cubecl::server::Handle;
@@ -15,7 +15,7 @@ use lowbit_formats::DType;
 use lowbit_kernels::isa::Target;
 use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, LazyLock, PoisonError};
 
 /// A place where tensors live and operations run. Clones share it, also between threads.
 #[derive(Clone)]
@@ -71,7 +71,8 @@ impl Device {
 
     /// The CPU. It needs no driver, and runs on the current rayon thread pool.
     pub fn host() -> Self {
-        Self::from_backend(Host::new())
+        static HOST: LazyLock<Device> = LazyLock::new(|| Device::from_backend(Host::new()));
+        HOST.clone()
     }
 
     /// Wraps a CubeCL client. [`Device::wrap`] and [`Tensor::handle`] share buffers with it.
@@ -94,6 +95,12 @@ impl Device {
     /// This device, running the kernels of `target` with a model of each of its instructions.
     pub fn modelling(&self, target: Target) -> Result<Self> {
         Ok(Self::from_backend(self.gpu()?.modelling(target)))
+    }
+
+    /// This device, with no memory and no launches. Operations on its [`Device::zeros`] give the
+    /// shapes and errors that the real ones would, so work can be checked before it is deferred.
+    pub fn rehearsal(&self) -> Result<Self> {
+        Ok(Self::from_backend(self.gpu()?.rehearsal()))
     }
 
     /// This device with overrides of the planner's choices. The host has none.
@@ -140,7 +147,7 @@ impl Device {
     /// The kernels that an offline device has been asked to launch since the last call, in order.
     pub fn take_sources(&self) -> Vec<KernelSource> {
         match self.gpu().map(|gpu| &gpu.runtime) {
-            Ok(Runtime::Offline(sources)) => {
+            Ok(Runtime::Offline(_, Some(sources))) => {
                 std::mem::take(&mut sources.lock().unwrap_or_else(PoisonError::into_inner))
             }
             _ => Vec::new(),
@@ -181,6 +188,20 @@ impl Device {
 }
 
 impl Tensor {
+    /// Views packed little-endian values as a tensor of the host, with no copy.
+    pub fn from_host_memory(
+        memory: impl AsRef<[u8]> + Send + Sync + 'static,
+        dtype: DType,
+        layout: Layout,
+    ) -> Result<Self> {
+        Self::new(Device::host(), host::lent(memory), dtype.unpacked(), layout)
+    }
+
+    /// All of the memory that the tensor is a view of, if it is on the host.
+    pub fn host_memory(&self) -> Option<&[u8]> {
+        host::memory_of(self.buffer())
+    }
+
     /// CubeCL's handle to the tensor's memory, unless it is on the host.
     pub fn handle(&self) -> Option<Handle> {
         gpu::handle(self.buffer())

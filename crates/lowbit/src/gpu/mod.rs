@@ -10,13 +10,14 @@ mod self_check;
 use crate::backend::*;
 use crate::{Error, Result};
 pub(crate) use arguments::Access;
-use cubecl::ir::{ElemType, UIntKind};
+use cubecl::ir::{DeviceProperties, ElemType, UIntKind};
 use cubecl::prelude::{Client, CubeCount, CubeKernel};
 use cubecl::server::{Handle, ServerError};
 use lowbit_formats::Format;
 use lowbit_kernels::isa::Target;
 pub use lowbit_kernels::matmul::Tuning;
 pub use lowbit_kernels::source::KernelSource;
+use lowbit_kernels::source::offline_properties;
 pub(crate) use quantize::Tiling;
 use self_check::Verdicts;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -30,8 +31,8 @@ const MAX_VALUES: usize = 1 << 31;
 #[derive(Clone)]
 pub(crate) enum Runtime {
     Client(Client),
-    /// Nowhere: kernels are lowered and their source is kept.
-    Offline(Arc<Mutex<Vec<KernelSource>>>),
+    /// Nowhere. Kernels are lowered if there is a place to keep their source.
+    Offline(Arc<DeviceProperties>, Option<Arc<Mutex<Vec<KernelSource>>>>),
 }
 
 /// Settings that tests change.
@@ -64,8 +65,8 @@ macro_rules! launch {
             // them. `Tensor::new` checks every layout against its buffer, `Gpu::input` grants wide
             // accesses only where they fit, and outputs are allocated for the extents passed.
             $crate::gpu::Runtime::Client(client) => unsafe { $kernel::launch_unchecked(client, count, units, $($argument),*) },
-            $crate::gpu::Runtime::Offline(_) => {
-                let properties = lowbit_kernels::source::offline_properties($gpu.target);
+            $crate::gpu::Runtime::Offline(properties, _) => {
+                let properties = properties.clone();
                 $gpu.record(&$kernel::create_dummy_kernel(properties, Default::default(), count, units, $($argument),*))?
             }
         }
@@ -118,7 +119,7 @@ impl Gpu {
             memory_id: "offline".into(),
         };
         Self {
-            runtime: Runtime::Offline(Arc::default()),
+            runtime: Runtime::Offline(offline_properties(target), Some(Arc::default())),
             target,
             settings: TestSettings::default(),
             tuning: Tuning::default(),
@@ -152,10 +153,18 @@ impl Gpu {
         )
     }
 
+    /// The same device, with no memory and no launches.
+    pub(crate) fn rehearsal(&self) -> Self {
+        let runtime = Runtime::Offline(offline_properties(self.target), None);
+        let mut rehearsal = Self { runtime, verdicts: None, ..self.clone() };
+        rehearsal.info.memory_id.insert_str(0, "rehearsal of ");
+        rehearsal
+    }
+
     pub(crate) fn client(&self) -> Option<&Client> {
         match &self.runtime {
             Runtime::Client(client) => Some(client),
-            Runtime::Offline(_) => None,
+            Runtime::Offline(..) => None,
         }
     }
 
@@ -233,7 +242,7 @@ impl Gpu {
 
     /// Keeps a kernel's source, if this device is offline.
     pub(crate) fn record(&self, kernel: &dyn CubeKernel) -> Result<()> {
-        if let Runtime::Offline(sources) = &self.runtime {
+        if let Runtime::Offline(_, Some(sources)) = &self.runtime {
             let source = lowbit_kernels::source::lower(kernel, self.target)
                 .map_err(|error| self.failure(&error))?;
             sources.lock().unwrap_or_else(PoisonError::into_inner).push(source);
@@ -244,7 +253,7 @@ impl Gpu {
     fn wait<T>(&self, action: impl FnOnce(&Client) -> Result<T, ServerError>) -> Result<T> {
         let offline = || Error::Unsupported {
             device: self.info.name.clone(),
-            action: "run kernels: it only lowers them".into(),
+            action: "run kernels: it only plans them".into(),
         };
         action(self.client().ok_or_else(offline)?).map_err(|error| self.failure(&error))
     }

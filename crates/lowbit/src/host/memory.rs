@@ -99,7 +99,20 @@ impl From<Memory> for Buffer {
     }
 }
 
-/// The bytes of a buffer that the host made.
+/// Memory that belongs to the caller, with no promise of alignment.
+struct Lent(Box<dyn AsRef<[u8]> + Send + Sync>);
+
+pub(crate) fn lent(memory: impl AsRef<[u8]> + Send + Sync + 'static) -> Buffer {
+    let len = memory.as_ref().len();
+    Buffer::new(Lent(Box::new(memory)), len)
+}
+
+/// The bytes of a buffer, if it is the host's.
+pub(crate) fn memory_of(buffer: &Buffer) -> Option<&[u8]> {
+    let own = buffer.memory::<Memory>().map(Deref::deref);
+    own.or_else(|| buffer.memory::<Lent>().map(|lent| (*lent.0).as_ref()))
+}
+
 pub(super) fn bytes(buffer: &Buffer) -> &[u8] {
-    buffer.memory::<Memory>().expect("operands were checked to be on the host")
+    memory_of(buffer).expect("operands were checked to be on the host")
 }

@@ -16,6 +16,7 @@ mod transpose;
 use crate::Result;
 use crate::backend::*;
 use memory::Memory;
+pub(crate) use memory::{lent, memory_of};
 
 /// About how many values a thread takes at a time: enough to pay for waking it, and few enough to
 /// stay in L2.
