@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what the tests need, and exports where it is. Source it. Everything goes in
-# $LOWBIT_TOOLS (default .tools), but for the system's Vulkan driver.
+# $LOWBIT_TOOLS (default .tools), but for the system's Vulkan driver and Chromium.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 export LOWBIT_TOOLS=${LOWBIT_TOOLS:-$root/.tools}
@@ -37,9 +37,11 @@ system_packages() {
 compgen -G '/usr/share/vulkan/icd.d/lvp_icd*.json' >/dev/null || system_packages mesa-vulkan-drivers libvulkan1 ||
     missing+=("lavapipe and the Vulkan loader: the system packages mesa-vulkan-drivers and libvulkan1")
 command -v g++ >/dev/null || system_packages g++ || missing+=("g++, to compile NVIDIA's headers")
+command -v chromedriver >/dev/null || system_packages chromium chromium-driver ||
+    missing+=("Chromium and its driver: the system packages chromium and chromium-driver")
 
 once python python_packages nvidia-cuda-{nvrtc,runtime,crt,cccl}==13.0.* nvidia-cuda-{cuobjdump,nvdisasm}==13.* \
-    ml_dtypes==0.7.* numpy safetensors ruff==0.17.* mypy==2.5.* ||
+    ml_dtypes==0.7.* numpy safetensors selenium matplotlib ruff==0.17.* mypy==2.5.* ||
     missing+=("NVRTC, cuobjdump and ml_dtypes: they come from PyPI, through python3 with its venv module")
 
 through_conda="from conda-forge, through micromamba, mamba or conda"
@@ -48,6 +50,10 @@ once llvm conda_packages llvm clang=22 lld=22 llvm-tools=22 ||
     missing+=("llvm-objdump, and a clang that knows gfx950: clang, lld and llvm-tools 22, $through_conda")
 once lavapipe conda_packages lavapipe mesa-lavapipe=26 ||
     missing+=("a lavapipe that flushes subnormals: mesa-lavapipe 26, $through_conda")
+
+[ -d "$(rustc --print target-libdir --target wasm32-unknown-unknown)" ] ||
+    once wasm conda_packages wasm rust=1.96 rust-std-wasm32-unknown-unknown=1.96 ||
+    missing+=("Rust's target wasm32-unknown-unknown: from rustup, or $through_conda")
 
 if [ ${#missing[@]} -gt 0 ]; then
     printf 'error: could not install %s\n' "${missing[@]}" >&2

@@ -17,6 +17,24 @@ pub fn tool(relative: &str) -> PathBuf {
     path
 }
 
+/// Runs `body` in a new process of the current test. A process compiles its shaders on one thread,
+/// chooses its Vulkan driver once, and has one count of its memory.
+pub fn in_own_process(environment: &[(&str, PathBuf)], body: impl FnOnce()) {
+    const INSIDE: &str = "LOWBIT_TEST_PROCESS";
+    if std::env::var_os(INSIDE).is_some() {
+        return body();
+    }
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", std::thread::current().name().unwrap()]).env(INSIDE, "1");
+    let output = command.envs(environment.iter().cloned()).output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success() && report.contains("1 passed"),
+        "{report}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+}
+
 fn output_of(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
@@ -143,4 +161,6 @@ fn clang(source: &str, target: Target, object: &Path) {
 #[doc = include_str!("../../docs/library.md")]
 #[doc = include_str!("../../docs/checkpoints.md")]
 #[doc = include_str!("../../docs/kernels.md")]
+#[doc = include_str!("../../docs/burn.md")]
+#[doc = include_str!("../../docs/browser.md")]
 struct Manual;

@@ -1,8 +1,7 @@
 //! The conformance cases, on the host, on every device, and through the model of each chip.
 
 use lowbit::{Device, DeviceKind, Target, Tuning};
-use lowbit_tests::tool;
-use std::process::Command;
+use lowbit_tests::{in_own_process, tool};
 
 /// Runs the cases whose name contains one of `parts`, and reports every failure.
 fn conform(device: &Device, parts: &[&str]) {
@@ -17,24 +16,6 @@ fn conform(device: &Device, parts: &[&str]) {
 }
 
 const ALL: &[&str] = &[""];
-
-/// Runs `body` in a new process of the current test. A process compiles its shaders on one thread,
-/// and chooses its Vulkan driver once.
-fn in_own_process(environment: &[(&str, std::path::PathBuf)], body: impl FnOnce()) {
-    const INSIDE: &str = "LOWBIT_TEST_PROCESS";
-    if std::env::var_os(INSIDE).is_some() {
-        return body();
-    }
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", std::thread::current().name().unwrap()]).env(INSIDE, "1");
-    let output = command.envs(environment.iter().cloned()).output().unwrap();
-    let report = String::from_utf8_lossy(&output.stdout);
-    assert!(
-        output.status.success() && report.contains("1 passed"),
-        "{report}{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-}
 
 fn conform_model(target: Target, parts: &[&str]) {
     in_own_process(&[], || {

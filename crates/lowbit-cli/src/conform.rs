@@ -1,10 +1,15 @@
 //! `lowbit conform`.
 
-use crate::devices::Description;
 use crate::output::{print, print_json, printable, progress};
 use crate::{Common, Result};
+use lowbit::cubecl::future::block_on;
 use lowbit::{Device, Target};
+use lowbit_conformance::{Agreement, Description, Report};
 use serde::Serialize;
+use std::path::{Path, PathBuf};
+
+/// How many differing cases are named in text.
+const NAMED: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -17,23 +22,51 @@ pub struct Options {
     /// Run only the cases whose name contains this
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
+    /// Also compare exact results with a report that `conform --json` wrote on another machine
+    #[arg(long, value_name = "FILE")]
+    against: Option<PathBuf>,
     #[command(flatten)]
     common: Common,
 }
 
 #[derive(Serialize)]
-struct Verdict {
-    name: String,
-    failure: Option<String>,
-    seconds: f64,
+struct Output<'a> {
+    #[serde(flatten)]
+    report: &'a Report,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    against: Option<&'a Agreement>,
 }
 
-#[derive(Serialize)]
-struct Report {
-    device: Description,
-    passed: usize,
-    failed: usize,
-    cases: Vec<Verdict>,
+fn read(path: &Path) -> Result<Report> {
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        #[serde(default)]
+        format: u32,
+    }
+    let bytes = std::fs::read(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
+    let text = encoding_rs::UTF_8.decode(&bytes).0;
+    let damaged = |error| format!("{path:?} is not a report of `lowbit conform --json`: {error}");
+    let Versioned { format } = serde_json::from_str(&text).map_err(damaged)?;
+    if format > Report::FORMAT {
+        return Err(
+            format!("{path:?} is in report format {format}, which needs a later lowbit").into()
+        );
+    }
+    let report = serde_json::from_str(&text).map_err(damaged)?;
+    if format == 0 {
+        return Err(format!("{path:?} has no digests: write it again with this lowbit").into());
+    }
+    Ok(report)
+}
+
+fn show_agreement(agreement: &Agreement, other: &Description) -> Result {
+    let Agreement { identical, bounded, different, unshared } = agreement;
+    print(printable(&format!("against {other}")))?;
+    different.iter().take(NAMED).try_for_each(|name| print(format!("DIFFERS {name}")))?;
+    let count = different.len();
+    print(format!(
+        "{identical} identical, {bounded} within bounds on both, {count} differ, {unshared} in one report only"
+    ))
 }
 
 fn device(options: &Options) -> Result<Device> {
@@ -61,35 +94,45 @@ pub fn run(options: &Options) -> Result {
         }
     }
 
+    let other = options.against.as_deref().map(read).transpose()?;
+    if let Some(other) = &other
+        && !other.cases.iter().any(|theirs| cases.iter().any(|case| case.name == theirs.name))
+    {
+        return Err("the report to compare with has none of these cases".into());
+    }
+
     let bar = progress(cases.len() as u64);
     let mut verdicts = Vec::new();
-    for case in cases {
+    for case in bar.wrap_iter(cases.iter()) {
         bar.set_message(case.name.clone());
-        let start = std::time::Instant::now();
-        let failure = case.run(&device).err().map(|failure| failure.0);
-        if let Some(failure) = failure.as_ref().filter(|_| !options.common.json) {
+        let verdict = block_on(case.judge(&device));
+        if let Some(failure) = verdict.failure.as_ref().filter(|_| !options.common.json) {
             bar.suspend(|| print(printable(&format!("FAILED {}: {failure}", case.name))))?;
         }
-        verdicts.push(Verdict { name: case.name, failure, seconds: start.elapsed().as_secs_f64() });
-        bar.inc(1);
+        verdicts.push(verdict);
     }
     drop(bar);
 
-    let failed = verdicts.iter().filter(|verdict| verdict.failure.is_some()).count();
-    let report = Report {
-        device: Description::of(&device),
-        passed: verdicts.len() - failed,
-        failed,
-        cases: verdicts,
-    };
+    let report = Report::new(Description::of(&device), verdicts);
+    let agreement = other.as_ref().map(|other| report.against(other));
+    let Report { passed, failed, .. } = report;
     if options.common.json {
-        print_json(&report)?;
+        print_json(&Output { report: &report, against: agreement.as_ref() })?;
     } else {
-        print(format!("{}\n{} passed, {failed} failed", report.device.headline(), report.passed))?;
+        print(format!(
+            "{}\n{passed} passed, {failed} failed",
+            printable(&report.device.to_string())
+        ))?;
+        agreement
+            .iter()
+            .zip(&other)
+            .try_for_each(|(it, other)| show_agreement(it, &other.device))?;
     }
-    if failed > 0 {
-        Err(format!("{failed} of {} cases differ on {device}", report.cases.len()).into())
-    } else {
-        Ok(())
+    match agreement.as_ref().and_then(|agreement| agreement.different.first()) {
+        _ if failed > 0 => {
+            Err(format!("{failed} of {} cases differ on {device}", cases.len()).into())
+        }
+        Some(first) => Err(format!("the two machines differ, first in {first:?}").into()),
+        None => Ok(()),
     }
 }

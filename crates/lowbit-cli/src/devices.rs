@@ -2,9 +2,9 @@
 
 use crate::output::{driver_hints, print, print_json, printable, size};
 use crate::{Common, Result};
-use lowbit::{Device, DeviceKind};
+use lowbit::Device;
+use lowbit_conformance::Description;
 use serde::Serialize;
-use std::collections::BTreeMap;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -12,67 +12,19 @@ pub struct Options {
     common: Common,
 }
 
-/// A device, as reports describe it.
-#[derive(Serialize)]
-pub struct Description {
-    name: String,
-    model: String,
-    kind: &'static str,
-    target: Option<&'static str>,
-    max_buffer_bytes: u64,
-    /// For each format, the instruction that converts to it, or "software".
-    conversions: BTreeMap<&'static str, String>,
-    products: Vec<String>,
-}
-
-impl Description {
-    pub fn of(device: &Device) -> Self {
-        let info = device.info();
-        let conversion = |dtype: lowbit::DType| {
-            let native = info.conversions.iter().find(|(native, _)| *native == dtype);
-            (dtype.name(), native.map_or("software".into(), |(_, instruction)| instruction.clone()))
-        };
-        Self {
-            name: info.name.clone(),
-            model: info.model.clone(),
-            kind: match info.kind {
-                DeviceKind::Gpu => "gpu",
-                DeviceKind::Software => "software adapter",
-                DeviceKind::Host => "host",
-            },
-            target: info.target.map(|target| target.name()),
-            max_buffer_bytes: info.max_buffer_bytes,
-            conversions: lowbit::DType::FLOATS
-                .into_iter()
-                .filter(|dtype| dtype.bits() < 32)
-                .map(conversion)
-                .collect(),
-            products: info.products.clone(),
-        }
-    }
-
-    pub fn headline(&self) -> String {
-        printable(&format!("{} ({})", self.name, self.model))
-    }
-
-    fn details(&self) -> Vec<String> {
-        let (software, native): (Vec<_>, Vec<_>) =
-            self.conversions.iter().partition(|(_, how)| *how == "software");
-        let software: Vec<_> = software.into_iter().map(|(name, _)| *name).collect();
-        let mut lines = Vec::from_iter(self.target.map(|target| {
-            format!(
-                "target     {target} ({}), buffers up to {}",
-                self.kind,
-                size(self.max_buffer_bytes)
-            )
-        }));
-        lines.extend(
-            native.iter().map(|(name, instruction)| format!("native     {name}: {instruction}")),
-        );
-        lines.push(format!("software   {}", software.join(" ")));
-        lines.extend(self.products.iter().map(|instruction| format!("product    {instruction}")));
-        lines
-    }
+fn details(device: &Description) -> Vec<String> {
+    let (software, native): (Vec<_>, Vec<_>) =
+        device.conversions.iter().partition(|(_, how)| *how == "software");
+    let software: Vec<_> = software.into_iter().map(|(name, _)| name.as_str()).collect();
+    let (kind, limit) = (&device.kind, size(device.max_buffer_bytes));
+    let target =
+        device.target.iter().map(|it| format!("target     {it} ({kind}), buffers up to {limit}"));
+    target
+        .chain(device.driver.iter().map(|driver| format!("driver     {driver}")))
+        .chain(native.iter().map(|(name, how)| format!("native     {name}: {how}")))
+        .chain([format!("software   {}", software.join(" "))])
+        .chain(device.products.iter().map(|instruction| format!("product    {instruction}")))
+        .collect()
 }
 
 #[derive(Serialize)]
@@ -103,10 +55,10 @@ pub fn run(options: &Options) -> Result {
     for device in &report.devices {
         print(format!(
             "{}{}",
-            device.headline(),
+            printable(&device.to_string()),
             if device.name == report.selected { "  [selected]" } else { "" }
         ))?;
-        device.details().iter().try_for_each(|line| print(format!("  {line}")))?;
+        details(device).iter().try_for_each(|line| print(format!("  {}", printable(line))))?;
     }
     report.unavailable.iter().chain(&report.hints).try_for_each(print)
 }

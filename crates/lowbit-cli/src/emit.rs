@@ -3,9 +3,9 @@
 use crate::Result;
 use crate::output::print;
 use lowbit::{
-    Block, DType, Device, Matmul, Operand, Quantized, Scale, ScaleRule, Scheme, Target, Tensor,
-    Tuning,
+    DType, Device, Matmul, Operand, Quantized, ScaleRule, Scheme, Target, Tensor, Tuning,
 };
+use lowbit_conformance::compare::{Activations, fp8_partner, in_native_fp8};
 use std::str::FromStr;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -64,42 +64,6 @@ impl FromStr for Shape {
             .map(Self)
             .ok_or("expected three positive sizes, as in 64x4096x4096")
     }
-}
-
-/// How the activations of a product are held.
-#[derive(Clone, Copy)]
-pub enum Activations {
-    Plain(DType),
-    In(Scheme),
-}
-
-impl FromStr for Activations {
-    type Err = String;
-
-    fn from_str(name: &str) -> std::result::Result<Self, String> {
-        let plain = name.parse().map(Self::Plain);
-        plain
-            .or_else(|_| name.parse().map(Self::In))
-            .map_err(|error| format!("{error}, or a format such as bf16"))
-    }
-}
-
-/// The scheme of activations that go through an FP8 instruction with weights in `scheme`, if any do.
-pub fn fp8_partner(scheme: Scheme) -> Option<Scheme> {
-    let block = match scheme.block() {
-        Block::Tile { cols, .. } => Block::Tile { rows: 1, cols },
-        other => other,
-    };
-    let fits =
-        scheme.element().bits() == 8 && matches!(scheme.scale(), Scale::F32 | Scale::PowerOfTwo(_));
-    Scheme::new(scheme.element(), block, scheme.scale()).ok().filter(|_| fits)
-}
-
-/// `scheme`, in FNUZ if that is the FP8 that `target` converts.
-pub fn in_native_fp8(scheme: Scheme, target: Option<Target>) -> Scheme {
-    let fnuz = scheme.element_format().to_fnuz();
-    let native = target.is_some_and(|target| target.converts(fnuz));
-    scheme.with_element(fnuz.into()).ok().filter(|_| native).unwrap_or(scheme)
 }
 
 pub fn run(options: &Options) -> Result {

@@ -17,7 +17,7 @@ use lowbit::{Device, Tuning};
 use std::io::Write;
 use std::process::ExitCode;
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Result<T = (), E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
 /// Low-precision compute on every GPU: FP8, FP6 and FP4, with the same bits everywhere.
 #[derive(Parser)]

@@ -1,11 +1,11 @@
 //! `lowbit matmul`.
 
-use crate::emit::Activations;
 use crate::files::{Destination, INPUT_HELP};
 use crate::output::{print, print_json};
 use crate::{Common, Result};
 use lowbit::{DType, Matmul, Operand};
 use lowbit_checkpoint::Checkpoint;
+use lowbit_conformance::compare::Activations;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]

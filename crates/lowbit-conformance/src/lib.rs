@@ -10,31 +10,51 @@
 
 mod cases;
 mod check;
+pub mod compare;
 mod random;
 pub mod reference;
+mod report;
+mod trace;
 mod views;
 
 pub use check::{Failure, Outcome, expect_quantized, expect_quantized_near};
 pub use random::Random;
+pub use report::{Agreement, Description, Report, Verdict};
 
+use lowbit::cubecl::future::block_on;
 use lowbit::{Device, Target, TestSettings};
+use std::pin::Pin;
+use std::sync::Arc;
 
-type Body = dyn Fn(&Device) -> Outcome + Send + Sync;
+type Running<'a> = Pin<Box<dyn Future<Output = Outcome> + 'a>>;
+type Body = dyn for<'a> Fn(&'a Device) -> Running<'a> + Send + Sync;
 
 /// One thing that a device must get right.
 pub struct Case {
-    /// Its subject and what it checks, as in `cast/midpoints of e4m3`.
+    /// Its subject and what it checks, as in `cast/midpoints of e4m3`. Reports are compared by
+    /// name, so a case whose inputs change takes a new one.
     pub name: String,
     body: Box<Body>,
 }
 
 impl Case {
     /// Runs it, with outputs poisoned first. A native path that gives way to software fails.
-    pub fn run(&self, device: &Device) -> Outcome {
-        let before = device.fallbacks();
-        (self.body)(&poisoned(device))?;
+    pub async fn judge(&self, device: &Device) -> Verdict {
+        let (start, before) = (web_time::Instant::now(), device.fallbacks());
+        let (outcome, trace) = trace::traced((self.body)(&poisoned(device))).await;
         let fallback = device.fallbacks().into_iter().find(|fallback| !before.contains(fallback));
-        fallback.map_or(Ok(()), |fallback| Err(Failure(fallback)))
+        Verdict {
+            name: self.name.clone(),
+            failure: outcome.err().map(|failure| failure.0).or(fallback),
+            digest: trace.digest.map(|digest| format!("{digest:016x}")),
+            paths: trace.paths.into_iter().collect(),
+            seconds: start.elapsed().as_secs_f64(),
+        }
+    }
+
+    /// [`Case::judge`], waiting for it, which a browser cannot.
+    pub fn run(&self, device: &Device) -> Outcome {
+        block_on(self.judge(device)).failure.map_or(Ok(()), |failure| Err(Failure(failure)))
     }
 }
 
@@ -45,9 +65,14 @@ impl Suite {
     fn add(
         &mut self,
         name: impl Into<String>,
-        body: impl Fn(&Device) -> Outcome + Send + Sync + 'static,
+        body: impl AsyncFn(&Device) -> Outcome + Send + Sync + 'static,
     ) {
-        self.0.push(Case { name: name.into(), body: Box::new(body) });
+        let shared = Arc::new(body);
+        let body: Box<Body> = Box::new(move |device| {
+            let body = shared.clone();
+            Box::pin(async move { body(device).await })
+        });
+        self.0.push(Case { name: name.into(), body });
     }
 }
 

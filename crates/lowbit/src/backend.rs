@@ -5,7 +5,10 @@
 use crate::{Result, Tensor};
 use lowbit_formats::{Block, DType, Global, Overflow, Scheme};
 use lowbit_kernels::isa::Target;
-use std::{any::Any, fmt, sync::Arc};
+use std::{any::Any, fmt, future::ready, pin::Pin, sync::Arc};
+
+/// A result that the device has yet to give.
+pub type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
 
 /// CUDA, HIP, wgpu or the host.
 pub trait Backend: Any + Send + Sync {
@@ -23,6 +26,18 @@ pub trait Backend: Any + Send + Sync {
 
     /// Waits for all work.
     fn sync(&self) -> Result<()>;
+
+    /// [`Backend::read`], without blocking.
+    fn read_async<'a>(&'a self, buffer: &'a Buffer, len: usize) -> Pending<'a, Vec<u8>> {
+        let mut copy = Vec::new();
+        let read = self.read(buffer, len, &mut |bytes| copy = bytes.to_vec());
+        Box::pin(ready(read.map(|()| copy)))
+    }
+
+    /// [`Backend::sync`], without blocking.
+    fn sync_async(&self) -> Pending<'_, ()> {
+        Box::pin(ready(self.sync()))
+    }
 
     /// Casts, dequantizes or copies.
     fn cast(&self, work: &CastWork) -> Result<Buffer>;

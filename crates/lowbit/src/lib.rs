@@ -21,6 +21,7 @@ mod layout;
 mod ops;
 mod packing;
 mod quantized;
+mod read;
 mod tensor;
 
 pub use backend::{DeviceInfo, DeviceKind, MatmulPath};

@@ -255,64 +255,6 @@ impl Tensor {
             .run()
     }
 
-    /// The packed little-endian values, in row-major order. Waits for the device.
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let mut bytes = self.read::<u8>()?;
-        let spare = (8 - self.len() % 8 * self.dtype.bits() as usize % 8) % 8;
-        if let Some(last) = bytes.last_mut() {
-            *last &= u8::MAX >> spare;
-        }
-        Ok(bytes)
-    }
-
-    /// The values, in row-major order. `T` must be the tensor's own type, or `E2M1x2` for an even
-    /// number of FP4 values. Waits for the device.
-    pub fn to_vec<T: Storable>(&self) -> Result<Vec<T>> {
-        if T::DTYPE.unpacked() != self.dtype {
-            return Err(Error::Type {
-                role: "the type read",
-                expected: self.dtype.name(),
-                found: T::DTYPE,
-            });
-        }
-        match T::DTYPE.bits() {
-            narrow @ ..8 => Ok(bytemuck::pod_collect_to_vec(&bits::unpack_all(
-                &self.read()?,
-                narrow,
-                self.len(),
-            ))),
-            _ if T::DTYPE != self.dtype && self.len() % 2 == 1 => {
-                Err(shape_error!("{} FP4 values are not whole pairs", self.len()))
-            }
-            _ => self.read(),
-        }
-    }
-
-    /// Lends the bytes of [`Tensor::to_bytes`] to `visit`, with no copy where the host can reach
-    /// them. The spare bits of a last byte are unspecified.
-    pub fn with_bytes<T>(&self, mut visit: impl FnMut(&[u8]) -> T) -> Result<T> {
-        let mut result = None;
-        if !self.is_empty() {
-            let (dense, size) = (self.contiguous()?, self.size_bytes());
-            self.device
-                .backend()
-                .read(&dense.buffer, size, &mut |bytes| result = Some(visit(bytes)))?;
-        }
-        Ok(result.unwrap_or_else(|| visit(&[])))
-    }
-
-    fn read<T: bytemuck::Pod>(&self) -> Result<Vec<T>> {
-        self.with_bytes(bytemuck::pod_collect_to_vec)
-    }
-
-    /// The same values on another device, by way of the host.
-    pub fn to_device(&self, device: &Device) -> Result<Self> {
-        if device.shares_memory_with(&self.device) {
-            return Ok(Self { device: device.clone(), ..self.clone() });
-        }
-        device.tensor_from_bytes(&self.to_bytes()?, self.dtype, self.shape())
-    }
-
     /// Refuses `other` if it is on another device.
     pub(crate) fn check_beside(&self, other: &Tensor) -> Result<()> {
         if self.device.shares_memory_with(&other.device) {

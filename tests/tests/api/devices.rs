@@ -73,14 +73,39 @@ fn a_wrapped_client_shares_its_buffers() -> Result<()> {
 }
 
 #[test]
-fn threads_that_share_a_device_get_the_same_results() {
-    for device in crate::devices() {
-        let values = lowbit_conformance::Random::new(1).normals(64 * 96);
-        let tensor = device.tensor(&values, [64, 96]).unwrap();
-        let run = || tensor.matmul(&tensor.quantize(Scheme::MXFP4)?)?.to_bytes();
-        let results = std::thread::scope(|scope| {
-            [(); 8].map(|()| scope.spawn(run)).map(|thread| thread.join().unwrap())
-        });
-        assert!(results.iter().all(|result| result.is_ok() && *result == run()));
-    }
+fn a_rehearsal_gives_shapes_and_errors_and_runs_nothing() -> Result<()> {
+    let real = Device::parse("wgpu")?;
+    let device = real.rehearsal()?;
+    let tall = device.zeros(DType::F32, [1 << 16, 32])?;
+    let product = device.zeros(DType::BF16, [3, 32])?.matmul(&tall.quantize(Scheme::NVFP4)?)?;
+    assert_eq!(product.shape(), [3, 1 << 16]);
+    assert!(matches!(tall.matmul(&tall), Err(Error::TooLarge { .. })));
+    assert!(matches!(product.to_bytes(), Err(Error::Unsupported { .. })));
+    assert!(matches!(real.zeros(DType::F32, [1, 32])?.matmul(&tall), Err(Error::MixedDevices(..))));
+    Ok(())
+}
+
+#[test]
+fn the_host_works_in_lent_memory_of_any_alignment() -> Result<()> {
+    static BYTES: [u8; 9] = [0, 0, 0, 0x80, 0x3F, 0, 0, 0, 0x40];
+    let tensor = Tensor::from_host_memory(&BYTES[1..], DType::F32, Layout::dense([1, 2])?)?;
+    assert!(std::ptr::eq(tensor.host_memory().unwrap(), &BYTES[1..]));
+    assert_eq!(tensor.matmul(&tensor)?.to_vec::<f32>()?, [5.0]);
+    let short = Tensor::from_host_memory(&BYTES[2..], DType::F32, Layout::dense([2])?);
+    assert!(matches!(short, Err(Error::Shape(_))));
+    Ok(())
+}
+
+#[test]
+fn the_asynchronous_calls_give_what_the_blocking_ones_do() -> Result<()> {
+    cubecl::future::block_on(async {
+        let device = Device::parse_async("wgpu").await?;
+        let codes = device.tensor(&[1.0f32, 6.0, -0.5], [3])?.cast(DType::E2M1)?;
+        device.sync_async().await?;
+        assert_eq!(codes.to_bytes_async().await?, [0x72, 0x09]);
+        assert_eq!(codes.to_vec_async::<E2M1>().await?, codes.to_vec::<E2M1>()?);
+        assert!(matches!(codes.to_vec_async::<f32>().await, Err(Error::Type { .. })));
+        assert_eq!(Device::auto_async().await?.to_string(), Device::auto()?.to_string());
+        Ok(())
+    })
 }

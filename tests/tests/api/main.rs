@@ -3,6 +3,7 @@
 mod arithmetic;
 mod devices;
 mod errors;
+mod load;
 mod own_kernels;
 mod planning;
 mod ptx;

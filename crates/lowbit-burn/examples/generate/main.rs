@@ -19,7 +19,7 @@ use llama::{Cache, Llama};
 use lowbit_burn::checkpoint::Checkpoint;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use tokenizers::{DecodeOptions, EncodeOptions, Tokenizer};
 use weights::{Precision, Weights};
 
@@ -60,12 +60,21 @@ fn precision(name: &str) -> Result<Precision> {
     Ok(if name == "none" { Precision::F32 } else { Precision::Quantized(name.parse()?) })
 }
 
+/// The default model, which is kept beside the executable.
 fn download() -> Result<PathBuf> {
-    let repository = hf_hub::api::sync::ApiBuilder::from_env().build()?.model(DEFAULT_MODEL.into());
-    let mut folder = PathBuf::new();
-    for file in ["config.json", "tokenizer.json", "model.safetensors"] {
-        folder = repository.get(file).map_err(|error| format!("{DEFAULT_MODEL}: {error}"))?;
-        folder.pop();
+    let folder = std::env::current_exe()?.with_file_name("models").join(DEFAULT_MODEL);
+    std::fs::create_dir_all(&folder)?;
+    let hub = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+    let files = ["config.json", "tokenizer.json", "model.safetensors"];
+    for name in files.into_iter().filter(|name| !folder.join(name).exists()) {
+        eprintln!("downloading {name} of {DEFAULT_MODEL}");
+        let agent = ureq::builder().timeout_read(Duration::from_secs(300)).try_proxy_from_env(true);
+        let response =
+            agent.build().get(&format!("{hub}/{DEFAULT_MODEL}/resolve/main/{name}")).call()?;
+        // It gets its name only once it is whole.
+        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+        std::io::copy(&mut response.into_reader(), &mut file)?;
+        file.persist(folder.join(name))?;
     }
     Ok(folder)
 }

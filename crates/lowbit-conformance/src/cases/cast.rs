@@ -4,6 +4,7 @@ use crate::Suite;
 use crate::check::*;
 use crate::random::Random;
 use crate::reference::Float;
+use crate::trace::inexact;
 use crate::views::{View, random_shape};
 use lowbit::{Cast, DType, Device, Overflow};
 
@@ -16,13 +17,15 @@ fn targets() -> impl Iterator<Item = DType> {
 
 pub(crate) fn add(suite: &mut Suite) {
     for dtype in targets() {
-        suite.add(format!("cast/every code of {dtype}"), move |device| {
-            every_code(device, dtype, DType::F32)
+        suite.add(format!("cast/every code of {dtype}"), async move |device| {
+            every_code(device, dtype, DType::F32).await
         });
-        suite.add(format!("cast/midpoints of {dtype}"), move |device| midpoints(device, dtype));
+        suite.add(format!("cast/midpoints of {dtype}"), async move |device| {
+            midpoints(device, dtype).await
+        });
         for from in [DType::F16, DType::BF16].into_iter().filter(|&from| from != dtype) {
-            suite.add(format!("cast/every {from} to {dtype}"), move |device| {
-                every_code(device, from, dtype)
+            suite.add(format!("cast/every {from} to {dtype}"), async move |device| {
+                every_code(device, from, dtype).await
             });
         }
     }
@@ -37,28 +40,34 @@ pub(crate) fn add(suite: &mut Suite) {
         (E8M0, F16),
     ];
     for (from, to) in between {
-        suite.add(format!("cast/every {from} to {to}"), move |device| every_code(device, from, to));
+        suite.add(format!("cast/every {from} to {to}"), async move |device| {
+            every_code(device, from, to).await
+        });
     }
     suite.add("cast/ragged and empty lengths", lengths);
     for seed in 0..12 {
-        suite.add(format!("cast/random view {seed}"), move |device| random_view(device, seed));
+        suite.add(format!("cast/random view {seed}"), async move |device| {
+            random_view(device, seed).await
+        });
     }
     for dtype in [E4M3, E5M2Fnuz, E2M3, E2M1, E8M0, BF16] {
-        suite.add(format!("cast/stochastic {dtype}"), move |device| stochastic(device, dtype));
+        suite.add(format!("cast/stochastic {dtype}"), async move |device| {
+            stochastic(device, dtype).await
+        });
     }
 }
 
 pub(crate) fn add_full(suite: &mut Suite) {
     for (dtype, overflow) in targets().flat_map(|dtype| MODES.map(|overflow| (dtype, overflow))) {
         if overflow == Overflow::Saturate || dtype.bits() >= 8 {
-            suite.add(format!("full/every f32 to {dtype}, {overflow:?}"), move |device| {
-                every_f32(device, dtype, overflow)
+            suite.add(format!("full/every f32 to {dtype}, {overflow:?}"), async move |device| {
+                every_f32(device, dtype, overflow).await
             });
         }
     }
 }
 
-fn every_code(device: &Device, from: DType, to: DType) -> Outcome {
+async fn every_code(device: &Device, from: DType, to: DType) -> Outcome {
     let codes: Vec<u32> = (0..1 << from.bits()).collect();
     let values: Vec<_> = codes.iter().map(|&code| Float::of(from).value(code) as f32).collect();
     let cast = from_codes(device, &codes, from, &[codes.len()])?.cast(to)?;
@@ -66,6 +75,7 @@ fn every_code(device: &Device, from: DType, to: DType) -> Outcome {
     let lossless =
         to.bits() > from.bits() && to.bits() > 8 && (from, to) != (DType::E8M0, DType::F16);
     expect_nearest(&cast, &values, if lossless { Overflow::NonFinite } else { Overflow::Saturate })
+        .await
 }
 
 /// Each value of a format, each midpoint, the f32 on both sides of them, and the specials.
@@ -92,18 +102,26 @@ pub(crate) fn boundaries(dtype: DType) -> Vec<f32> {
     near.chain(specials).flat_map(|value| [value, -value]).collect()
 }
 
-fn midpoints(device: &Device, dtype: DType) -> Outcome {
+async fn midpoints(device: &Device, dtype: DType) -> Outcome {
     let values = boundaries(dtype);
     let tensor = device.tensor(&values, [values.len()])?;
-    MODES.into_iter().try_for_each(|overflow| {
-        within(
-            format!("{overflow:?}"),
-            expect_nearest(&Cast::new(&tensor, dtype).overflow(overflow).run()?, &values, overflow),
-        )
-    })
+    MODES
+        .into_iter()
+        .try_each(async |overflow| {
+            within(
+                format!("{overflow:?}"),
+                expect_nearest(
+                    &Cast::new(&tensor, dtype).overflow(overflow).run()?,
+                    &values,
+                    overflow,
+                )
+                .await,
+            )
+        })
+        .await
 }
 
-fn lengths(device: &Device) -> Outcome {
+async fn lengths(device: &Device) -> Outcome {
     for len in (0..=35).chain([255, 1023, 1025, 4099, 70_001]) {
         let values = Random::new(len as u64).normals(len);
         for dtype in [DType::E4M3, DType::E2M3, DType::E2M1] {
@@ -114,20 +132,20 @@ fn lengths(device: &Device) -> Outcome {
                 .map(|&value| float.nearest(value.into(), Overflow::Saturate))
                 .collect();
             ensure!(
-                cast.to_bytes()? == float.pack(&codes),
+                packed(&cast).await? == float.pack(&codes),
                 "the packed bytes of {len} values of {dtype} differ"
             );
             let back: Vec<_> = codes.iter().map(|&code| float.value(code) as f32).collect();
             within(
                 format!("{len} of {dtype} back"),
-                expect_values(&cast.cast(DType::F32)?, &back),
+                expect_values(&cast.cast(DType::F32)?, &back).await,
             )?;
         }
     }
     Ok(())
 }
 
-fn random_view(device: &Device, seed: u64) -> Outcome {
+async fn random_view(device: &Device, seed: u64) -> Outcome {
     let mut random = Random::new(seed);
     let (shape, view) = (random_shape(&mut random), View::ALL[seed as usize % 4]);
     let signed: Vec<_> = DType::FLOATS.into_iter().filter(|&dtype| dtype != DType::E8M0).collect();
@@ -135,8 +153,8 @@ fn random_view(device: &Device, seed: u64) -> Outcome {
     let (tensor, values) =
         view.upload(device, &random.normals(shape.iter().product()), from, &shape)?;
     let context = format!("{view:?} {shape:?} of {from} to {to}");
-    within(&context, expect_nearest(&tensor.cast(to)?, &values, Overflow::Saturate))?;
-    within(&context, expect_values(&tensor.contiguous()?, &values))
+    within(&context, expect_nearest(&tensor.cast(to)?, &values, Overflow::Saturate).await)?;
+    within(&context, expect_values(&tensor.contiguous()?, &values).await)
 }
 
 /// Checks that each code is a neighbour of its value, and that the errors have no bias.
@@ -163,7 +181,7 @@ pub(crate) fn expect_unbiased(dtype: DType, codes: &[u32], values: &[f32]) -> Ou
     Ok(())
 }
 
-fn stochastic(device: &Device, dtype: DType) -> Outcome {
+async fn stochastic(device: &Device, dtype: DType) -> Outcome {
     let float = Float::of(dtype);
     let mut random = Random::new(7);
     // A quarter of the way up a step, where rounding to nearest would be far from unbiased.
@@ -174,29 +192,38 @@ fn stochastic(device: &Device, dtype: DType) -> Outcome {
         (float.magnitude(code) + step) as f32 * random.pick(&[1.0, -1.0])
     };
     let values: Vec<_> = (0..160 * 125).map(&mut value).collect();
-    let run = |device: &Device, view: View, seed| {
+    let run = async |device: &Device, view: View, seed| {
         let (tensor, _) = view.upload(device, &values, DType::F32, &[160, 125])?;
-        codes(&Cast::new(&tensor, dtype).stochastic(seed).run()?)
+        codes(&Cast::new(&tensor, dtype).stochastic(seed).run()?).await
     };
     let seed = 0x1234_5678_9ABC_DEF0;
-    let rounded = run(device, View::Dense, seed)?;
+    let rounded = run(device, View::Dense, seed).await?;
     expect_unbiased(dtype, &rounded, &values)?;
-    ensure!(rounded == run(&Device::host(), View::Dense, seed)?, "the host rounds differently");
-    ensure!(rounded == run(device, View::Transposed, seed)?, "a strided view rounds differently");
-    ensure!(rounded != run(device, View::Dense, seed ^ 1 << 40)?, "the seed's top half is ignored");
+    ensure!(
+        rounded == run(&Device::host(), View::Dense, seed).await?,
+        "the host rounds differently"
+    );
+    ensure!(
+        rounded == run(device, View::Transposed, seed).await?,
+        "a strided view rounds differently"
+    );
+    ensure!(
+        rounded != run(device, View::Dense, seed ^ 1 << 40).await?,
+        "the seed's top half is ignored"
+    );
     Ok(())
 }
 
-fn every_f32(device: &Device, dtype: DType, overflow: Overflow) -> Outcome {
+async fn every_f32(device: &Device, dtype: DType, overflow: Overflow) -> Outcome {
     const SPAN: usize = 1 << 23;
     let float = Float::of(dtype);
     let bits = float.bits as usize;
     for first in (0..=u32::MAX).step_by(SPAN) {
         let values: Vec<_> = (first..=first + (SPAN as u32 - 1)).map(f32::from_bits).collect();
-        let bytes = Cast::new(&device.tensor(&values, [SPAN])?, dtype)
-            .overflow(overflow)
-            .run()?
-            .to_bytes()?;
+        let cast = Cast::new(&device.tensor(&values, [SPAN])?, dtype).overflow(overflow).run()?;
+        // The wide types have many NaNs, which devices need not agree on.
+        let has_nan = bits > 8 && values.iter().any(|value| value.is_nan());
+        let bytes = if has_nan { inexact(packed(&cast)).await? } else { packed(&cast).await? };
         let expected = |i: usize| float.nearest(values[i].into(), overflow);
         // Within a binade the codes never step back, so each stretch of one code is found by bisection.
         let mut start = 0;

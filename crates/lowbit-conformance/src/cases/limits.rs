@@ -5,6 +5,7 @@ use super::quantize::round_trip;
 use crate::Suite;
 use crate::check::*;
 use crate::random::Random;
+use crate::trace::inexact;
 use crate::views::View;
 use lowbit::{DType, Device, Error, Overflow, Scheme, TestSettings};
 
@@ -15,7 +16,7 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.add("limit/more than 2^31 values", index_overflow);
 }
 
-fn group_count(device: &Device) -> Outcome {
+async fn group_count(device: &Device) -> Outcome {
     let device = &device
         .with_test_settings(TestSettings { poison_outputs: true, max_cubes_per_axis: Some(7) });
     let mut random = Random::new(10);
@@ -25,7 +26,8 @@ fn group_count(device: &Device) -> Outcome {
             &device.tensor(&values, [len])?.cast(DType::E4M3)?,
             &values,
             Overflow::Saturate,
-        )?;
+        )
+        .await?;
     }
     for scheme in [Scheme::FP8_TENSOR, Scheme::FP8_ROW, Scheme::MXFP4] {
         round_trip(
@@ -35,7 +37,8 @@ fn group_count(device: &Device) -> Outcome {
             DType::F32,
             View::Dense,
             scheme,
-        )?;
+        )
+        .await?;
     }
     let mut side = |rows| {
         Side::new(
@@ -46,10 +49,10 @@ fn group_count(device: &Device) -> Outcome {
             View::Dense,
         )
     };
-    expect_exact(&side(300)?, &side(390)?)
+    expect_exact(&side(300)?, &side(390)?).await
 }
 
-fn long_row(device: &Device) -> Outcome {
+async fn long_row(device: &Device) -> Outcome {
     let len = 1 << 22;
     let mut values = vec![2.0f32; len];
     values[len - 1] = -896.0;
@@ -58,8 +61,8 @@ fn long_row(device: &Device) -> Outcome {
     expected[len - 1] = 0xFE;
     for scheme in [Scheme::FP8_ROW, Scheme::FP8_TENSOR] {
         let quantized = tensor.quantize(scheme)?;
-        expect_values(quantized.scales(), &[2.0])?;
-        ensure!(quantized.codes().to_bytes()? == expected, "the codes of {scheme} differ");
+        expect_values(quantized.scales(), &[2.0]).await?;
+        ensure!(packed(quantized.codes()).await? == expected, "the codes of {scheme} differ");
     }
     // Rows that are each too long for one pass, and ragged.
     round_trip(
@@ -70,27 +73,29 @@ fn long_row(device: &Device) -> Outcome {
         View::Dense,
         Scheme::FP8_ROW,
     )
+    .await
 }
 
-fn long_sum(device: &Device) -> Outcome {
+async fn long_sum(device: &Device) -> Outcome {
     let (mut random, k) = (Random::new(12), 1 << 18);
     let mut side = |rows: usize| {
         let values: Vec<_> = random.integers(rows * k, 2).iter().map(|value| value.abs()).collect();
         Side::new(device, &values, &[rows, k], Held::Plain(DType::E4M3), View::Dense)
     };
     let w = side(2)?;
-    [1, 17].into_iter().try_for_each(|m| expect_exact(&side(m)?, &w))
+    [1, 17].into_iter().try_each(async |m| expect_exact(&side(m)?, &w).await).await
 }
 
-fn index_overflow(device: &Device) -> Outcome {
+async fn index_overflow(device: &Device) -> Outcome {
     let (rows, cols) = ((1 << 16) + 1, 1 << 15);
     let (row, values) = from_values(device, &Random::new(13).normals(cols), DType::BF16, &[cols])?;
-    match row.broadcast(&[rows, cols])?.cast(DType::E2M1) {
+    match row.broadcast(&[rows, cols]).and_then(|view| view.cast(DType::E2M1)) {
+        Err(Error::Shape(_)) if usize::BITS == 32 => Ok(()),
         Err(Error::TooLarge { .. }) => Ok(()),
-        cast => expect_nearest(
-            &cast?.slice(0, rows - 1..rows)?.contiguous()?,
-            &values,
-            Overflow::Saturate,
-        ),
+        // Only some devices can, so the result is no part of the digest.
+        cast => {
+            let last = cast?.slice(0, rows - 1..rows)?.contiguous()?;
+            inexact(expect_nearest(&last, &values, Overflow::Saturate)).await
+        }
     }
 }

@@ -17,7 +17,8 @@ pub(super) enum Api {
 }
 
 /// Each device is opened once, so that its self-checks run once.
-static OPEN: LazyLock<Mutex<HashMap<(Api, usize), Device>>> = LazyLock::new(Mutex::default);
+pub(super) static OPEN: LazyLock<Mutex<HashMap<(Api, usize), Device>>> =
+    LazyLock::new(Mutex::default);
 
 /// wgpu's adapters, hardware first.
 static ADAPTERS: LazyLock<Vec<CubeDevice>> = LazyLock::new(|| {
@@ -51,7 +52,7 @@ impl Api {
         }
     }
 
-    fn is_built(self) -> bool {
+    pub(super) fn is_built(self) -> bool {
         match self {
             Self::Cuda => cfg!(feature = "cuda"),
             Self::Hip => cfg!(feature = "hip"),
@@ -61,6 +62,7 @@ impl Api {
 
     fn find(self, index: usize) -> Option<CubeDevice> {
         match self {
+            _ if cfg!(target_family = "wasm") => None,
             _ if !self.is_built() || index > u16::MAX.into() => None,
             Self::Cuda => CubeDevice::cuda(index).ok(),
             Self::Hip => CubeDevice::rocm(index).ok(),
@@ -103,37 +105,17 @@ impl Api {
                 "this build lacks the `{0}` feature; build with `--features {0}`",
                 self.name()
             ),
+            _ if cfg!(target_family = "wasm") => {
+                "a browser has only wgpu:0, which Device::auto_async and parse_async open".into()
+            }
             (_, 0) if self == Self::Wgpu => {
                 "no Vulkan, Metal or DirectX 12 adapter was found".into()
             }
             (_, 0) if !self.has_driver() => {
-                format!("its driver, {}, was not found", self.drivers()[0])
+                format!("its driver, {}, was not found", self.libraries()[0])
             }
             (_, count) => format!("this machine has {count} {} devices", self.name()),
         }
-    }
-
-    fn drivers(self) -> &'static [&'static str] {
-        match self {
-            Self::Cuda if cfg!(windows) => &["nvcuda.dll"],
-            Self::Cuda => &["libcuda.so.1"],
-            Self::Hip if cfg!(windows) => &["amdhip64_7.dll", "amdhip64_6.dll"],
-            Self::Hip => &[
-                "libamdhip64.so",
-                "libamdhip64.so.7",
-                "libamdhip64.so.6",
-                "/opt/rocm/lib/libamdhip64.so",
-            ],
-            Self::Wgpu => &[],
-        }
-    }
-
-    fn has_driver(self) -> bool {
-        // SAFETY: these are the vendors' own libraries, whose initialisers every GPU program runs.
-        // They are never unloaded, so their finalisers do not run early.
-        self.drivers()
-            .iter()
-            .any(|name| unsafe { libloading::Library::new(name) }.map(std::mem::forget).is_ok())
     }
 }
 
@@ -152,17 +134,4 @@ fn cuda_toolkit() -> Result<(), &'static str> {
 #[cfg(not(feature = "cuda"))]
 fn cuda_toolkit() -> Result<(), &'static str> {
     Ok(())
-}
-
-/// A vendor's driver that is installed, and that this build cannot use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct UnusedDriver {
-    /// The Cargo feature that would use it: `cuda` or `hip`.
-    pub feature: &'static str,
-}
-
-/// The vendors' drivers that are installed, and whose feature is off.
-pub fn unused_drivers() -> Vec<UnusedDriver> {
-    let unused = Api::ALL.into_iter().filter(|api| !api.is_built() && api.has_driver());
-    unused.map(|api| UnusedDriver { feature: api.name() }).collect()
 }

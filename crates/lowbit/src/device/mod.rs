@@ -1,8 +1,11 @@
 //! Devices, and choosing one.
 
+#[cfg(all(target_family = "wasm", feature = "wgpu"))]
+mod browser;
 mod discover;
+mod driver;
 
-pub use discover::{UnusedDriver, unused_drivers};
+pub use driver::{UnusedDriver, unused_drivers};
 
 use crate::backend::{Backend, DeviceInfo, DeviceKind};
 use crate::gpu::{self, Gpu, KernelSource, Runtime, TestSettings, Tuning};
@@ -29,14 +32,41 @@ impl Device {
     pub fn auto() -> Result<Self> {
         match std::env::var_os("LOWBIT_DEVICE").filter(|name| !name.is_empty()) {
             Some(name) => Self::parse(&name.to_string_lossy()),
-            None => Ok(Self::best()),
+            None => Self::best(),
         }
     }
 
-    fn best() -> Self {
+    /// [`Device::auto`], for a browser too.
+    pub async fn auto_async() -> Result<Self> {
+        #[cfg(all(target_family = "wasm", feature = "wgpu"))]
+        {
+            let hardware =
+                browser::open().await.ok().filter(|it| it.info().kind == DeviceKind::Gpu);
+            Ok(hardware.unwrap_or_else(Self::host))
+        }
+        #[cfg(not(all(target_family = "wasm", feature = "wgpu")))]
+        Self::auto()
+    }
+
+    /// [`Device::parse`], for a browser too.
+    pub async fn parse_async(name: &str) -> Result<Self> {
+        #[cfg(all(target_family = "wasm", feature = "wgpu"))]
+        match name.trim().to_ascii_lowercase().as_str() {
+            "auto" => return Self::auto_async().await,
+            "wgpu" | "wgpu:0" => return browser::open().await,
+            _ => {}
+        }
+        Self::parse(name)
+    }
+
+    fn best() -> Result<Self> {
+        if cfg!(all(target_family = "wasm", feature = "wgpu")) {
+            // Giving the host would hide a GPU that was never asked for.
+            return Api::Wgpu.open(0);
+        }
         let first = |api: Api| api.open(0).inspect_err(|error| log::debug!("{error}")).ok();
         let mut found = Api::ALL.into_iter().filter(|api| api.has_hardware()).filter_map(first);
-        found.next().unwrap_or_else(Self::host)
+        Ok(found.next().unwrap_or_else(Self::host))
     }
 
     /// The device with this name: `host`, `auto`, or `cuda`, `hip` or `wgpu` with an optional index
@@ -47,7 +77,7 @@ impl Device {
         match (Api::ALL.into_iter().find(|known| known.name() == api), index.parse()) {
             (Some(api), Ok(index)) => api.open(index),
             _ if lowered == "host" => Ok(Self::host()),
-            _ if lowered == "auto" => Ok(Self::best()),
+            _ if lowered == "auto" => Self::best(),
             _ => Err(Error::NoDevice {
                 name: name.to_owned(),
                 reason:
@@ -137,6 +167,19 @@ impl Device {
     /// Waits for all work.
     pub fn sync(&self) -> Result<()> {
         self.backend.sync()
+    }
+
+    /// [`Device::sync`], without blocking.
+    pub async fn sync_async(&self) -> Result<()> {
+        self.backend.sync_async().await
+    }
+
+    /// Blocks on work that reads from this device.
+    pub(crate) fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        match self.gpu() {
+            Ok(gpu) => gpu.wait(work),
+            Err(_) => cubecl::future::block_on(work),
+        }
     }
 
     /// The native paths that have failed their self-check, and given way to software.

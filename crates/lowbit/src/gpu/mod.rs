@@ -10,9 +10,10 @@ mod self_check;
 use crate::backend::*;
 use crate::{Error, Result};
 pub(crate) use arguments::Access;
+use cubecl::bytes::Bytes;
 use cubecl::ir::{DeviceProperties, ElemType, UIntKind};
 use cubecl::prelude::{Client, CubeCount, CubeKernel};
-use cubecl::server::{Handle, ServerError};
+use cubecl::server::Handle;
 use lowbit_formats::Format;
 use lowbit_kernels::isa::Target;
 pub use lowbit_kernels::matmul::Tuning;
@@ -202,11 +203,7 @@ impl Gpu {
     }
 
     fn create(&self, size: usize, bytes: impl FnOnce() -> Vec<u8>) -> Buffer {
-        Buffer::new(
-            self.client()
-                .map(|client| client.create(cubecl::bytes::Bytes::from_bytes_vec(bytes()))),
-            size,
-        )
+        Buffer::new(self.client().map(|client| client.create(Bytes::from_bytes_vec(bytes()))), size)
     }
 
     /// Memory for a kernel to write `values` values of `format` in.
@@ -250,12 +247,30 @@ impl Gpu {
         Ok(())
     }
 
-    fn wait<T>(&self, action: impl FnOnce(&Client) -> Result<T, ServerError>) -> Result<T> {
-        let offline = || Error::Unsupported {
+    fn running(&self) -> Result<&Client> {
+        self.client().ok_or_else(|| Error::Unsupported {
             device: self.info.name.clone(),
             action: "run kernels: it only plans them".into(),
-        };
-        action(self.client().ok_or_else(offline)?).map_err(|error| self.failure(&error))
+        })
+    }
+
+    /// Blocks on the device. A browser's answers only once control has gone back to it.
+    pub(crate) fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        if cfg!(target_family = "wasm") {
+            let action = "block in a browser: use the call whose name ends in `_async`".into();
+            return Err(Error::Unsupported { device: self.info.name.clone(), action });
+        }
+        cubecl::future::block_on(work)
+    }
+
+    /// At least the first `len` bytes of a buffer.
+    async fn fetch(&self, buffer: &Buffer, len: usize) -> Result<Bytes> {
+        let client = self.running()?;
+        let unread = buffer.size().saturating_sub(len.next_multiple_of(GRANULE));
+        let handle =
+            handle(buffer).expect("a tensor is on its own device").offset_end(unread as u64);
+        let read = client.read_async(vec![handle]).await;
+        Ok(read.map_err(|error| self.failure(&error))?.remove(0))
     }
 }
 
@@ -280,19 +295,19 @@ impl Backend for Gpu {
     }
 
     fn read(&self, buffer: &Buffer, len: usize, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
-        let bytes = self.wait(|client| {
-            let handle = handle(buffer).expect("a tensor is on its own device");
-            client.read_one(
-                handle
-                    .offset_end(buffer.size().saturating_sub(len.next_multiple_of(GRANULE)) as u64),
-            )
-        })?;
-        visit(&bytes[..len]);
-        Ok(())
+        self.wait(self.fetch(buffer, len)).map(|bytes| visit(&bytes[..len]))
     }
 
     fn sync(&self) -> Result<()> {
-        self.wait(|client| cubecl::future::block_on(client.sync()))
+        self.wait(self.sync_async())
+    }
+
+    fn read_async<'a>(&'a self, buffer: &'a Buffer, len: usize) -> Pending<'a, Vec<u8>> {
+        Box::pin(async move { Ok(self.fetch(buffer, len).await?[..len].to_vec()) })
+    }
+
+    fn sync_async(&self) -> Pending<'_, ()> {
+        Box::pin(async { self.running()?.sync().await.map_err(|error| self.failure(&error)) })
     }
 
     fn cast(&self, work: &CastWork) -> Result<Buffer> {

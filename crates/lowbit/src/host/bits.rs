@@ -3,10 +3,16 @@
 /// The most values that are staged on the stack at once.
 pub(super) const CHUNK: usize = 1024;
 
+/// The byte in which code `index` starts. Counting bits would overflow a 32-bit `usize`.
+#[inline(always)]
+fn byte_of(index: usize, bits: u32) -> usize {
+    (index as u64 * u64::from(bits) / 8) as usize
+}
+
 /// The code at `index`.
 #[inline(always)]
 pub(super) fn code(bytes: &[u8], bits: u32, index: usize) -> u32 {
-    let start = index * bits as usize / 8;
+    let start = byte_of(index, bits);
     let field = |i: usize| u32::from(bytes[start + i]) << (8 * i);
     match bits {
         32 => field(0) | field(1) | field(2) | field(3),
@@ -47,7 +53,7 @@ pub(super) fn load(
             *out = map(field);
         }
     }
-    prefetch(bytes, (first + CHUNK) * bits as usize / 8, out.len() * bits as usize / 8);
+    prefetch(bytes, byte_of(first + CHUNK, bits), out.len() * bits as usize / 8);
     match bits {
         32 => each(&bytes[first * 4..], out, |field| map(u32::from_le_bytes(field))),
         16 => each(&bytes[first * 2..], out, |field| map(u16::from_le_bytes(field).into())),
@@ -55,11 +61,7 @@ pub(super) fn load(
         _ => {
             // Unpacking starts from a whole byte, up to three codes early.
             let (early, mut codes) = (first % 4, [0; CHUNK + 4]);
-            unpack(
-                &bytes[(first - early) * bits as usize / 8..],
-                bits,
-                &mut codes[..early + out.len()],
-            );
+            unpack(&bytes[byte_of(first - early, bits)..], bits, &mut codes[..early + out.len()]);
             each(&codes[early..], out, |[field]| map(field.into()));
         }
     }

@@ -5,10 +5,11 @@ use super::bits::CHUNK;
 use super::dot::{Dots, LANES, Rows, WEIGHT_ROWS};
 use super::lanes::{self, Encoding};
 use super::memory::Memory;
-use super::reader::{Reader, ScaleReader};
+use super::reader::Reader;
+use super::side::{Side, Staged};
 use super::{Lanes, TASK};
 use crate::Result;
-use crate::backend::{Buffer, Factor, MatmulWork};
+use crate::backend::{Buffer, MatmulWork};
 use crate::layout::locate;
 use crate::tensor::packed_size;
 use lowbit_formats::{Format, Overflow};
@@ -18,42 +19,6 @@ use rayon::prelude::*;
 pub(super) const TILE: (usize, usize) = (128, 16 * WEIGHT_ROWS);
 /// The values of activations that stay in L2 while weights stream past.
 const RESIDENT: usize = 1 << 17;
-
-struct Side<'a> {
-    factor: &'a Factor,
-    codes: Reader,
-    inner: Option<ScaleReader>,
-    outer: Option<ScaleReader>,
-}
-
-impl<'a> Side<'a> {
-    fn new(factor: &'a Factor) -> Self {
-        let reader = |scaling: &Option<_>| {
-            scaling.as_ref().map(|scaling| ScaleReader::new(scaling, &factor.codes))
-        };
-        Self {
-            factor,
-            codes: Reader::new(&factor.codes),
-            inner: reader(&factor.inner),
-            outer: reader(&factor.outer),
-        }
-    }
-
-    /// Fills `out`, of at most [`CHUNK`], with a row's scaled values from `col` on, and then zeros.
-    fn values(&self, row: usize, col: usize, out: &mut [u32]) {
-        let (inside, padding) =
-            out.split_at_mut(out.len().min(self.factor.codes.layout().cols() - col));
-        self.codes.values(row, col, inside);
-        self.inner.iter().for_each(|scales| scales.apply(row, col, inside));
-        padding.fill(0);
-    }
-
-    fn outer_scale(&self, row: usize) -> f32 {
-        let mut scale = [1.0f32.to_bits()];
-        self.outer.iter().for_each(|scales| scales.read(row, 0, &mut scale));
-        f32::from_bits(scale[0])
-    }
-}
 
 /// Adjacent rows of activations that meet one matrix of weights.
 #[derive(Clone, Copy)]
@@ -175,18 +140,20 @@ impl Job<'_> {
 
     /// The sums of a tile, as `[group of weight rows][row]`.
     fn sums(&self, panel: &Segment, x: Rows, left: usize, width: usize) -> Vec<[f32; WEIGHT_ROWS]> {
-        #[repr(align(64))]
-        struct Weights([[u32; CHUNK + LANES]; WEIGHT_ROWS]);
-        let mut weights = Weights([[0; CHUNK + LANES]; WEIGHT_ROWS]);
+        let mut weights = Staged([[0; CHUNK + LANES]; WEIGHT_ROWS]);
         let mut sums = vec![[0.0; WEIGHT_ROWS]; width.div_ceil(WEIGHT_ROWS) * panel.height];
         let span = (RESIDENT / panel.height).next_multiple_of(CHUNK);
         for start in (0..if panel.spare { 0 } else { self.k }).step_by(span) {
             for (group, sums) in sums.chunks_mut(panel.height).enumerate() {
                 for col in (start..self.k.min(start + span)).step_by(CHUNK) {
                     let len = CHUNK.min(self.k - col);
-                    for (row, out) in (group * WEIGHT_ROWS..width).zip(&mut weights.0) {
-                        self.w.values(panel.w_first + left + row, col, &mut out[..len]);
-                    }
+                    let first = panel.w_first + left + group * WEIGHT_ROWS;
+                    self.w.rows(
+                        first..first + WEIGHT_ROWS.min(width - group * WEIGHT_ROWS),
+                        col,
+                        len,
+                        &mut weights,
+                    );
                     let x = Rows { values: &x.values[col..], ..x };
                     let w = Rows {
                         values: bytemuck::cast_slice(weights.0.as_flattened()),
@@ -208,12 +175,15 @@ impl Job<'_> {
         sums: &[[f32; WEIGHT_ROWS]],
         output: Vec<&mut [u8]>,
     ) {
-        let w_scales: Vec<_> =
-            (0..width).map(|col| self.w.outer_scale(panel.w_first + left + col)).collect();
+        let mut w_scales = [0; TILE.1];
+        self.w.outer_scales(panel.w_first + left, &mut w_scales[..width]);
+        let w_scales = w_scales.map(f32::from_bits);
         let format = self.work.output.format().unwrap_or(Format::F32);
         let (mut values, mut added) = ([0.0; TILE.1], Lanes::new());
         for (row, output) in output.into_iter().enumerate() {
-            let (values, x_scale) = (&mut values[..width], self.x.outer_scale(panel.x_first + row));
+            let (values, mut x_scale) = (&mut values[..width], [0]);
+            self.x.outer_scales(panel.x_first + row, &mut x_scale);
+            let x_scale = f32::from_bits(x_scale[0]);
             for (col, (value, w_scale)) in values.iter_mut().zip(&w_scales).enumerate() {
                 *value = sums[col / WEIGHT_ROWS * panel.height + row][col % WEIGHT_ROWS]
                     * w_scale

@@ -11,7 +11,10 @@ mod matmul;
 mod memory;
 mod quantize;
 mod reader;
+mod side;
 mod transpose;
+#[cfg(target_arch = "x86_64")]
+mod widen;
 
 use crate::Result;
 use crate::backend::*;

@@ -8,6 +8,7 @@ use crate::backend::{Buffer, Scaling};
 use crate::layout::locate;
 use lowbit_formats::{Block, Format, Global, codec, exact::Floats, scale::block_scale};
 use lowbit_kernels::packing::RUN;
+use std::ops::Range;
 
 /// A tensor as rows. Floats are read as the bits of an f32.
 pub(super) struct Reader {
@@ -42,6 +43,12 @@ impl Reader {
     /// The same, for codes as they are.
     pub(super) fn codes(&self, row: usize, col: usize, out: &mut [u32]) {
         lanes::codes(bytes(&self.buffer), self.format, self.index(row, col), self.col_stride, out);
+    }
+
+    /// The memory from a value on, which starts on a byte.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn bytes_from(&self, row: usize, col: usize) -> &[u8] {
+        &bytes(&self.buffer)[self.index(row, col) * self.format.bits() as usize / 8..]
     }
 
     pub(super) fn value(&self, row: usize, col: usize) -> u32 {
@@ -106,9 +113,30 @@ impl ScaleReader {
         }
     }
 
+    /// [`ScaleReader::read`] for adjacent rows, which share `out` equally.
+    pub(super) fn read_rows(&self, rows: Range<usize>, first: usize, out: &mut [u32]) {
+        let count = out.len() / rows.len();
+        let adjoin = matches!(self.stored.row_axes[..], [(_, stride)] if stride == count);
+        match self.block {
+            Block::Row | Block::Tile { rows: 1, .. } if adjoin && self.stored.col_stride == 1 => {
+                self.read(rows.start, first, out)
+            }
+            Block::Tensor => {
+                self.read(0, 0, &mut out[..1]);
+                out.fill(out[0]);
+            }
+            _ => rows.zip(out.chunks_mut(count)).for_each(|(row, out)| self.read(row, first, out)),
+        }
+    }
+
+    /// The width of a block.
+    pub(super) fn width(&self) -> usize {
+        block_width(self.block)
+    }
+
     /// Multiplies at most [`CHUNK`] values, which lie in a row from `col` on, by their scales.
     pub(super) fn apply(&self, row: usize, col: usize, values: &mut [u32]) {
-        let width = block_width(self.block);
+        let width = self.width();
         let (head, rest) = values.split_at_mut(((width - col % width) % width).min(values.len()));
         let mut scales = [0; CHUNK / RUN];
         for (values, first) in [(head, col / width), (rest, col.div_ceil(width))] {

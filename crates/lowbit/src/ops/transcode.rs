@@ -3,8 +3,8 @@
 use crate::{Device, Error, Quantize, Quantized, Result, Tensor};
 use lowbit_formats::{Block, DType, Global, Scale, Scheme};
 
-fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
-    tensor.to_device(&Device::host())?.cast(DType::F32)?.to_vec()
+async fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
+    tensor.to_device_async(&Device::host()).await?.cast(DType::F32)?.to_vec()
 }
 
 impl Quantized {
@@ -15,6 +15,11 @@ impl Quantized {
     /// Finite values go to FNUZ exactly. On the way back, a block whose largest code has no OCP
     /// twin keeps its scale, and only its subnormal codes can lose their last bit.
     pub fn transcode(&self, element: DType) -> Result<Quantized> {
+        self.codes.device().wait(self.transcode_async(element))
+    }
+
+    /// [`Quantized::transcode`], without blocking.
+    pub async fn transcode_async(&self, element: DType) -> Result<Quantized> {
         let (from, scheme) = (self.scheme.element_format(), self.scheme.with_element(element)?);
         let to = scheme.element_format();
         if from == to {
@@ -33,7 +38,7 @@ impl Quantized {
             .global_scale()
             .map_or((scheme.block(), self.scales()), |global| (Block::Tensor, global));
         let by_block = Scheme::new(element, block, Scale::F32)?;
-        let needed = floats(self.codes.quantize(by_block)?.scales())?;
+        let needed = floats(self.codes.quantize(by_block)?.scales()).await?;
         let (stored, lowest) = match adjusted.dtype() {
             DType::E8M0 => (DType::E8M0, f32::MIN_POSITIVE / 2.0),
             _ => (DType::F32, f32::MIN_POSITIVE),
@@ -47,7 +52,7 @@ impl Quantized {
             if fits { (moved, step) } else { (scale, 1.0) }
         };
         let (scales, divisors): (Vec<f32>, Vec<f32>) =
-            floats(adjusted)?.into_iter().zip(needed).map(change).unzip();
+            floats(adjusted).await?.into_iter().zip(needed).map(change).unzip();
 
         let upload = |values: &[f32]| self.codes.device().tensor(values, adjusted.shape());
         let codes =
