@@ -1,6 +1,8 @@
 //! The conformance cases, on the host, on every device, and through the model of each chip.
 
+use lowbit::cubecl::future::block_on;
 use lowbit::{Device, DeviceKind, Target, Tuning};
+use lowbit_conformance::Verdict;
 use lowbit_tests::{in_own_process, tool};
 
 /// Runs the cases whose name contains one of `parts`, and reports every failure.
@@ -8,13 +10,21 @@ fn conform(device: &Device, parts: &[&str]) {
     let mut cases = lowbit_conformance::cases();
     cases.retain(|case| parts.iter().any(|part| case.name.contains(part)));
     assert!(!cases.is_empty());
-    let failure = |case: &lowbit_conformance::Case| {
-        Some(format!("{}: {}", case.name, case.run(device).err()?))
-    };
-    let failures: Vec<_> = cases.iter().filter_map(failure).collect();
+    let verdicts: Vec<_> = cases.iter().map(|case| block_on(case.judge(device))).collect();
+    let failure = |it: &Verdict| Some(format!("{}: {}", it.name, it.failure.as_ref()?));
+    let failures: Vec<_> = verdicts.iter().filter_map(failure).collect();
     assert!(failures.is_empty(), "on {device}:\n{}", failures.join("\n"));
+    if parts == ALL {
+        let digests = verdicts.iter().filter_map(|it| it.digest.as_ref());
+        let all = digests
+            .fold(0, |all, digest| u64::from_str_radix(digest, 16).unwrap().wrapping_add(all));
+        assert_eq!(format!("{all:016x}"), DIGESTS, "on {device}");
+    }
 }
 
+/// What every device's digests add up to. Users' stored reports hold them, so only adding a case may
+/// change it.
+const DIGESTS: &str = "10734495692fe266";
 const ALL: &[&str] = &[""];
 
 fn conform_model(target: Target, parts: &[&str]) {

@@ -50,7 +50,7 @@ const show = {
     fill("subjects", [...subjects].map(([key, it]) => [key, it[0], it[1], it[2].toFixed(1)]));
     if (failure) $("failures").appendChild(document.createElement("li")).textContent = `${name}: ${failure}`;
     $("progress").max = total;
-    $("status").textContent = `Case ${++$("progress").value} of ${total}: ${name}`;
+    $("status").textContent = `Case ${++$("progress").value} of ${total} is done: ${name}.`;
   },
   report(report) {
     const file = new Blob([JSON.stringify(report, null, 2)], { type: "application/json" });
@@ -58,7 +58,7 @@ const show = {
     $("save").hidden = false;
     finish(report.failed ? "failed" : "passed", `${report.passed} cases passed, ${report.failed} failed.`);
   },
-  error: (message) => finish("failed", `Stopped: ${message}`),
+  error: (message) => finish("failed", `${$("status").textContent} Stopped: ${message}`),
 };
 
 const worker = new Worker("worker.js", { type: "module" });

@@ -36,7 +36,8 @@ export function plot(svg, rows) {
     else spots.push({ cx, cy, names: [row.scheme] });
   }
   for (const { cx, cy, names } of spots) {
-    const side = names.length > 1 ? { x: cx - 10, "text-anchor": "end" } : { x: cx + 10 };
+    const crowded = spots.some((it) => it.cx > cx && it.cx < cx + 90 && Math.abs(it.cy - cy) < 30);
+    const side = crowded ? { x: cx - 10, "text-anchor": "end" } : { x: cx + 10 };
     const first = cy + 4 - (LINE * (names.length - 1)) / 2;
     names.forEach((name, index) => add("text", { ...side, y: first + LINE * index }, name));
   }

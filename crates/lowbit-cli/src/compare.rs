@@ -81,7 +81,7 @@ pub fn run(options: &Options) -> Result {
     let device = options.common.device()?;
     let (m, n, k) = (usize::from(options.rows.get()), weights.shape()[0], weights.shape()[1]);
     let layer = block_on(Layer::new(&weights, m, &device))
-        .map_err(|failure| format!("tensor {name:?}: {failure}"))?;
+        .map_err(|failure| format!("tensor {name:?} {failure}"))?;
     let bar = progress(layer.schemes().len() as u64);
     let measure = |scheme| block_on(layer.measure(scheme, options.activations));
     let rows = bar.wrap_iter(layer.schemes().into_iter()).map(measure).collect::<Result<_, _>>()?;

@@ -266,6 +266,49 @@ fn conform_reports_its_cases() {
 }
 
 #[test]
+fn conform_compares_digests_with_another_machines_report() {
+    let folder = tempfile::tempdir().unwrap();
+    let (here, against) = (folder.path(), "conform --device host --only fault/ --against other");
+    let save = |report: &Value| std::fs::write(here.join("other"), report.to_string()).unwrap();
+    let mut other = report(here, "conform --device wgpu --only fault/");
+    assert!(other["device"]["driver"].is_string());
+    save(&other);
+    let agreement = json!({"identical": 22, "bounded": 1, "different": [], "unshared": 0});
+    assert_eq!(report(here, against)["against"], agreement);
+
+    other["cases"][3]["digest"] = json!("0000000000000000");
+    save(&other);
+    let name = other["cases"][3]["name"].as_str().unwrap().to_owned();
+    fails(here, against, &name);
+    assert!(String::from_utf8(lowbit(here, against).stdout).unwrap().contains(&name));
+    fails(here, "conform --only limit/ --against other", "none of these cases");
+    for (format, cause) in [(0, "no digests"), (2, "later lowbit")] {
+        other["format"] = json!(format);
+        save(&other);
+        fails(here, against, cause);
+    }
+    save(&json!({"rows": []}));
+    fails(here, against, "is not a report");
+}
+
+/// Users keep these, and PowerShell's `>` saves them as UTF-16.
+#[test]
+fn version_one_of_the_report_opens() {
+    let text = r#"{"format": 1, "passed": 1, "failed": 0,
+        "device": {"name": "cuda:0", "model": "A", "driver": "CUDA 13.0", "kind": "gpu",
+            "target": "sm_89", "max_buffer_bytes": 1, "conversions": {"f16": "cvt"}, "products": []},
+        "cases": [{"name": "fault/zero block", "failure": null, "digest": "f275a5a4a6f6b870",
+            "paths": [], "seconds": 0.5}]}"#;
+    let wide = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let folder = tempfile::tempdir().unwrap();
+    for bytes in [Vec::from(text), wide] {
+        std::fs::write(folder.path().join("other"), bytes).unwrap();
+        let shown = succeeds(folder.path(), "conform --device host --only zero --against other");
+        assert!(shown.contains("against cuda:0 (A)") && shown.contains("1 identical"), "{shown}");
+    }
+}
+
+#[test]
 fn emit_prints_each_vendors_source() {
     let cases = [
         ("matmul --target sm_89", "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"),

@@ -127,12 +127,12 @@ impl Layer {
         let (values, k) = (floats(weights).await?, weights.layout().cols());
         ensure!(
             weights.shape().len() == 2 && m * values.len() > 0,
-            "it is not a matrix with values"
+            "is not a matrix with values"
         );
         if let Some(place) = values.iter().position(|value| !value.is_finite()) {
             let (value, row, col) = (values[place], place / k, place % k);
             return Err(Failure(format!(
-                "it has {value} at [{row}, {col}], so its error cannot be measured"
+                "has {value} at [{row}, {col}], so its error cannot be measured"
             )));
         }
         let x = Device::host().tensor(&Random::new(1).normals(m * k), [m, k])?.cast(DType::BF16)?;

@@ -62,6 +62,12 @@ pub enum Error {
         /// The device's name.
         device: String,
     },
+    /// The device's memory is full. It works again once tensors are dropped.
+    #[error("{device} is out of memory")]
+    OutOfMemory {
+        /// The device's name.
+        device: String,
+    },
     /// The device or its driver reported a failure.
     #[error("{device} failed: {message}")]
     Device {

@@ -102,7 +102,7 @@ fn an_allocation_past_the_limit_is_refused_and_the_device_still_works() -> Resul
         gpu.zeros(DType::U8, [limit + 1]),
         &format!("bytes in one buffer is past the limit of {limit} on wgpu:0"),
     );
-    for (device, cause) in [(host, "cannot allocate"), (gpu, "past the limit")] {
+    for (device, cause) in [(host, "out of memory"), (gpu, "past the limit")] {
         let one = device.tensor(&[1.0f32], [1])?;
         refused(one.broadcast(&[1 << 23, 1 << 24])?.cast(DType::BF16), cause);
         refused(one.broadcast(&[1 << 23, 1 << 24])?.quantize(Scheme::FP8_TENSOR), cause);

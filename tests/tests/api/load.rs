@@ -63,24 +63,28 @@ fn run_out_of_memory(name: &str) {
     let device = Device::parse(name).unwrap();
     let x = input(&device);
     let wide = x.slice(0, 0..1).unwrap().broadcast(&[1 << 18, 96]).unwrap();
-    let take = |on_device: bool| {
-        let tensor =
-            if on_device { wide.contiguous()? } else { device.zeros(DType::U8, [96 << 20])? };
-        tensor.slice(0, 0..1)?.to_bytes().map(|_| tensor)
+    let checked = |tensor: Result<Tensor>| {
+        tensor.and_then(|tensor| tensor.slice(0, 0..1)?.to_bytes().map(|_| tensor))
     };
-    let (expected, _) = (results(&x, 0), [true, false].map(|on_device| take(on_device).unwrap()));
+    let (compute, upload) =
+        (|| checked(wide.contiguous()), || checked(device.zeros(DType::U8, [120 << 20])));
+    let (expected, _) = (results(&x, 0), (compute().unwrap(), upload().unwrap()));
     let room = Some(status("VmSize:") + (720 << 20));
     setrlimit(Resource::As, Rlimit { current: room, maximum: room }).unwrap();
 
-    for on_device in [true, false] {
-        let mut held = Vec::new();
-        let error = (0..100).find_map(|_| take(on_device).map(|tensor| held.push(tensor)).err());
-        let error = error.expect("the memory should run out");
-        assert!(matches!(error, Error::Device { .. }), "{error}");
-        assert!(error.to_string().to_lowercase().contains("memory"), "{error}");
+    for _ in 0..2 {
+        let (mut held, full) =
+            (Vec::new(), Some(Error::OutOfMemory { device: device.to_string() }));
+        assert_eq!((0..100).find_map(|_| compute().map(|tensor| held.push(tensor)).err()), full);
+        assert_eq!(upload().err(), full);
+        assert_eq!(
+            held[0].slice(0, 7..8).unwrap().to_bytes(),
+            x.slice(0, 0..1).unwrap().to_bytes()
+        );
+        assert_eq!(compute().err(), full);
         drop(held);
         assert!(results(&x, 0) == expected);
-        take(on_device).unwrap();
+        upload().unwrap();
     }
 }
 

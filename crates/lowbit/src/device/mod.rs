@@ -2,6 +2,8 @@
 
 #[cfg(all(target_family = "wasm", feature = "wgpu"))]
 mod browser;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod cache;
 mod discover;
 mod driver;
 

@@ -21,6 +21,7 @@ pub use lowbit_kernels::source::KernelSource;
 use lowbit_kernels::source::offline_properties;
 pub(crate) use quantize::Tiling;
 use self_check::Verdicts;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// Buffers are rounded up to this, so that a kernel's last access stays inside.
@@ -55,6 +56,8 @@ pub(crate) struct Gpu {
     info: DeviceInfo,
     /// What the self-checks have found. `None` where there are none to run.
     verdicts: Option<Arc<Verdicts>>,
+    /// Whether memory has run out since the last allocation.
+    starved: Arc<AtomicBool>,
 }
 
 /// Launches one of lowbit's kernels on `cubes` cubes of `units` units, without bounds checks.
@@ -104,6 +107,7 @@ impl Gpu {
             tuning: Tuning::default(),
             info,
             verdicts,
+            starved: Arc::default(),
         }
         .retargeted(target)
     }
@@ -126,6 +130,7 @@ impl Gpu {
             tuning: Tuning::default(),
             info,
             verdicts: None,
+            starved: Arc::default(),
         }
         .retargeted(target)
     }
@@ -157,7 +162,8 @@ impl Gpu {
     /// The same device, with no memory and no launches.
     pub(crate) fn rehearsal(&self) -> Self {
         let runtime = Runtime::Offline(offline_properties(self.target), None);
-        let mut rehearsal = Self { runtime, verdicts: None, ..self.clone() };
+        let mut rehearsal =
+            Self { runtime, verdicts: None, starved: Arc::default(), ..self.clone() };
         rehearsal.info.memory_id.insert_str(0, "rehearsal of ");
         rehearsal
     }
@@ -173,8 +179,21 @@ impl Gpu {
         Error::TooLarge { what, size: size as u128, limit, device: self.info.name.clone() }
     }
 
+    fn out_of_memory(&self) -> Error {
+        self.starved.store(true, Ordering::Relaxed);
+        Error::OutOfMemory { device: self.info.name.clone() }
+    }
+
     fn failure(&self, error: &dyn std::fmt::Display) -> Error {
         let text = error.to_string();
+        // CubeCL wraps the cause in each stage that it spoiled, so only the text has it. On wgpu a
+        // failed allocation is known by its missing buffer.
+        if ["out of device memory", "out-of-memory", "reservation behind it failed"]
+            .iter()
+            .any(|it| text.to_lowercase().contains(it))
+        {
+            return self.out_of_memory();
+        }
         // CubeCL nests its reports, with the root cause last and backtraces between.
         let cause = text.rsplit("Caused by:").next().unwrap_or_default();
         let lines =
@@ -196,14 +215,29 @@ impl Gpu {
 
     /// The size to allocate for `len` bytes.
     fn allocation(&self, len: usize) -> Result<usize> {
+        if self.starved.swap(false, Ordering::Relaxed)
+            && let Some(client) = self.client()
+        {
+            // The pool keeps what was dropped since, in pages that may not fit what comes next. If
+            // it cannot let go of them, the allocation fails and says so.
+            let _ = (self.sync(), client.memory_cleanup(), self.sync());
+        }
         let limit = self.info.max_buffer_bytes;
         let size =
             len.max(1).checked_next_multiple_of(GRANULE).filter(|&size| size as u64 <= limit);
         size.ok_or_else(|| self.too_large("bytes in one buffer", len, limit.into()))
     }
 
-    fn create(&self, size: usize, bytes: impl FnOnce() -> Vec<u8>) -> Buffer {
-        Buffer::new(self.client().map(|client| client.create(Bytes::from_bytes_vec(bytes()))), size)
+    /// A buffer of `size` bytes: `start`, and then `fill`.
+    fn create(&self, size: usize, start: &[u8], fill: u8) -> Result<Buffer> {
+        let upload = |client: &Client| -> Result<Handle> {
+            let mut bytes = Vec::new();
+            bytes.try_reserve_exact(size).map_err(|_| self.out_of_memory())?;
+            bytes.extend_from_slice(start);
+            bytes.resize(size, fill);
+            Ok(client.create(Bytes::from_bytes_vec(bytes)))
+        };
+        Ok(Buffer::new(self.client().map(upload).transpose()?, size))
     }
 
     /// Memory for a kernel to write `values` values of `format` in.
@@ -211,7 +245,7 @@ impl Gpu {
         self.check_values(values)?;
         let size = self.allocation(crate::tensor::packed_size(values, format.into()))?;
         if self.settings.poison_outputs {
-            return Ok(self.create(size, || vec![0xFF; size]));
+            return self.create(size, &[], 0xFF);
         }
         Ok(Buffer::new(self.client().map(|client| client.empty(size)), size))
     }
@@ -285,13 +319,11 @@ impl Backend for Gpu {
     }
 
     fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
-        let size = self.allocation(bytes.len())?;
-        Ok(self.create(size, || [bytes, &[0; GRANULE][..size - bytes.len()]].concat()))
+        self.create(self.allocation(bytes.len())?, bytes, 0)
     }
 
     fn zeros(&self, len: usize) -> Result<Buffer> {
-        let size = self.allocation(len)?;
-        Ok(self.create(size, || vec![0; size]))
+        self.create(self.allocation(len)?, &[], 0)
     }
 
     fn read(&self, buffer: &Buffer, len: usize, visit: &mut dyn FnMut(&[u8])) -> Result<()> {

@@ -28,20 +28,21 @@ enum Storage {
 
 impl Memory {
     pub(super) fn new(len: usize) -> Result<Self> {
-        let failed = |error: &dyn std::fmt::Display| Error::Device {
-            device: "host".into(),
-            message: format!("cannot allocate {len} bytes: {error}"),
-        };
+        let full = || Error::OutOfMemory { device: "host".into() };
         if len < LARGE || cfg!(target_family = "wasm") {
-            let words =
-                bytemuck::try_zeroed_vec(len.div_ceil(4)).map_err(|()| failed(&"out of memory"))?;
+            let words = bytemuck::try_zeroed_vec(len.div_ceil(4)).map_err(|()| full())?;
             return Ok(Self { storage: Storage::Heap(words), len });
         }
         let size = len.checked_next_multiple_of(HUGE_PAGE).unwrap_or(len);
         let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
         let reused = pool.iter().rposition(|map| map.len() == size).map(|index| pool.remove(index));
         drop(pool);
-        let map = reused.map_or_else(|| map(size), Ok).map_err(|error| failed(&error))?;
+        let emptying_pool = |_| {
+            POOL.lock().unwrap_or_else(PoisonError::into_inner).clear();
+            map(size)
+        };
+        let map =
+            reused.map_or_else(|| map(size).or_else(emptying_pool), Ok).map_err(|_| full())?;
         Ok(Self { storage: Storage::Mapped(map), len })
     }
 
