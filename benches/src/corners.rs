@@ -101,7 +101,9 @@ fn measure<T>(
     sync()?;
     let first_seconds = start.elapsed().as_secs_f64();
     check(relative_error(&read(first)?, expected) < 1e-5, "a corner")?;
-    Ok([first_seconds, time_for(Duration::from_millis(60), call, sync)?])
+    // The better of two, as one can fall wholly in a moment when the machine is busy.
+    let warm = || time_for(Duration::from_millis(25), &call, &sync);
+    Ok([first_seconds, warm()?.min(warm()?)])
 }
 
 struct Bench<'a> {

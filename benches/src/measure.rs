@@ -22,7 +22,11 @@ pub fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
 pub fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
     let error: f64 = actual.iter().zip(expected).map(|(a, e)| f64::from(a - e).powi(2)).sum();
     let signal: f64 = expected.iter().map(|&e| f64::from(e).powi(2)).sum();
-    if actual.len() == expected.len() { (error / signal).sqrt() } else { f64::INFINITY }
+    if actual.len() == expected.len() {
+        (error / signal.max(f64::MIN_POSITIVE)).sqrt()
+    } else {
+        f64::INFINITY
+    }
 }
 
 pub fn check(right: bool, what: &str) -> Result {

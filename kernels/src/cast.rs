@@ -2,7 +2,7 @@
 
 use crate::input::scale_or_one;
 use crate::isa::{Target, arithmetic::scale_elements, convert::Range};
-use crate::packing::{copy, part, put_code, word_group, words_for};
+use crate::packing::{RUN, copy, part, put_code, word_group, words_for};
 use crate::rounding::{Seed, round};
 use crate::{Input, Scales, Words};
 use cubecl::prelude::*;
@@ -23,6 +23,8 @@ pub struct CastPlan {
     pub repeat: usize,
     /// Whether there is only one row, which saves a division.
     pub flat: bool,
+    /// Whether rows are at least a piece long, so that a piece runs into at most one more.
+    pub long_rows: bool,
     /// The chip.
     pub target: Target,
 }
@@ -86,15 +88,8 @@ pub fn cast(
     for i in 0..plan.repeat {
         let start = usize::min(first + i * CastPlan::UNITS, extent.pieces - 1) * len;
         copy::<u32>(&load(input, extent, start, plan), 0usize, &mut loaded, i * read, read);
-        #[unroll]
-        for group in 0..groups {
-            // A gathered piece may run on into the next row.
-            let (across_rows, along_row) =
-                comptime![if input.aligned { (0, together) } else { (together, 0) }];
-            let (row, col) = place(extent, start + group * across_rows, plan);
-            let col = col + group * along_row;
-            factors[i * groups + group] = scale_or_one(scales, row, col).to_bits();
-        }
+        let found = scales_of_piece(input, scales, extent, start, plan);
+        copy::<u32>(&found, 0usize, &mut factors, i * groups, groups);
     }
 
     let mut staging = Words::shared(plan.staging_words(), 4usize);
@@ -180,6 +175,63 @@ fn place(extent: &Extent, index: usize, #[comptime] plan: CastPlan) -> (usize, u
     }
 }
 
+/// [`place`] of the value that is `steps` into a piece, which saves a division where it can.
+#[cube]
+fn place_after(
+    extent: &Extent,
+    row: usize,
+    col: usize,
+    #[comptime] steps: usize,
+    #[comptime] plan: CastPlan,
+) -> (usize, usize) {
+    if plan.flat {
+        (row, col + steps)
+    } else if plan.long_rows {
+        let wraps = col + steps >= extent.pitch && row + 1 < extent.rows;
+        (row + wraps as usize, col + steps - select(wraps, extent.pitch, 0usize))
+    } else {
+        place(extent, row * extent.pitch + col + steps, plan)
+    }
+}
+
+/// The bits of the scale of each group of a piece.
+#[cube]
+fn scales_of_piece(
+    input: &Input,
+    scales: &ComptimeOption<Scales>,
+    extent: &Extent,
+    start: usize,
+    #[comptime] plan: CastPlan,
+) -> Array<u32> {
+    let groups = plan.len / plan.together;
+    let mut found = Array::<u32>::new(groups);
+    let (row, col) = place(extent, start, plan);
+    if comptime![!input.aligned && plan.long_rows] {
+        // A piece is no wider than a block, and blocks start on runs. So it meets the block that it
+        // starts in, the one of the next run, and the first of the next row.
+        let (next_run, next_row) = ((col / RUN + 1) * RUN, usize::min(row + 1, extent.rows - 1));
+        let first = scale_or_one(scales, row, col).to_bits();
+        let second = scale_or_one(scales, row, next_run).to_bits();
+        let wrapped = scale_or_one(scales, next_row, 0usize).to_bits();
+        #[unroll]
+        for group in 0..groups {
+            let within = select(col + group < next_run, first, second);
+            found[group] = select(col + group < extent.pitch, within, wrapped);
+        }
+    } else {
+        #[unroll]
+        for group in 0..groups {
+            let (row, col) = if comptime![input.aligned] {
+                (row, col + group * plan.together)
+            } else {
+                place_after(extent, row, col, group, plan)
+            };
+            found[group] = scale_or_one(scales, row, col).to_bits();
+        }
+    }
+    found
+}
+
 #[cube]
 fn load(input: &Input, extent: &Extent, start: usize, #[comptime] plan: CastPlan) -> Array<u32> {
     if comptime![input.aligned] {
@@ -188,9 +240,10 @@ fn load(input: &Input, extent: &Extent, start: usize, #[comptime] plan: CastPlan
     } else {
         let format = comptime![input.format];
         let mut words = Array::<u32>::new(comptime![words_for(plan.len, format)]);
+        let (first_row, first_col) = place(extent, start, plan);
         #[unroll]
         for i in 0..plan.len {
-            let (row, col) = place(extent, start + i, plan);
+            let (row, col) = place_after(extent, first_row, first_col, i, plan);
             let code = input.code(row, usize::min(col, input.cols - 1));
             put_code(&mut words, i, format.bits(), select(col < input.cols, code, 0u32));
         }

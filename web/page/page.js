@@ -25,6 +25,7 @@ function fill(table, lines) {
 function finish(state, text) {
   document.body.dataset.state = state;
   $("status").textContent = text;
+  worker.onmessage = worker.onerror = null;
   worker.terminate();
 }
 

@@ -125,10 +125,7 @@ impl Layer {
     /// Puts a matrix of the host on `device`, with `m` rows of seeded activations.
     pub async fn new(weights: &Tensor, m: usize, device: &Device) -> Outcome<Self> {
         let (values, k) = (floats(weights).await?, weights.layout().cols());
-        ensure!(
-            weights.shape().len() == 2 && m * values.len() > 0,
-            "is not a matrix with values"
-        );
+        ensure!(weights.shape().len() == 2 && m * values.len() > 0, "is not a matrix with values");
         if let Some(place) = values.iter().position(|value| !value.is_finite()) {
             let (value, row, col) = (values[place], place / k, place % k);
             return Err(Failure(format!(

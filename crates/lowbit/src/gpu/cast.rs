@@ -32,7 +32,11 @@ pub(super) fn cast(gpu: &Gpu, work: &CastWork) -> Result<Buffer> {
     let (access, len, repeat) = if aligned {
         (Access::Pieces(wide), wide, (WORDS_IN_FLIGHT / words_for(wide, from)).max(1))
     } else {
-        (Access::Gather, CastPlan::gathered_len(from, to), 1)
+        (
+            Access::Gather,
+            CastPlan::gathered_len(from, to).max(if target.on_cpu() { RUN } else { 1 }),
+            1,
+        )
     };
 
     let together = match work.scaling.map(|scaling| scaling.block) {
@@ -54,7 +58,16 @@ pub(super) fn cast(gpu: &Gpu, work: &CastWork) -> Result<Buffer> {
         seed(work.seed),
         gpu.words(&output, words_for(len, to)),
         ExtentLaunch::new(layout.rows(), work.pitch, pieces),
-        CastPlan { to, overflow: work.overflow, len, together, repeat, flat, target },
+        CastPlan {
+            to,
+            overflow: work.overflow,
+            len,
+            together,
+            repeat,
+            flat,
+            long_rows: aligned || work.pitch >= len,
+            target
+        },
     );
     Ok(output)
 }

@@ -27,9 +27,7 @@ pub(super) fn matmul(gpu: &Gpu, work: &MatmulWork) -> Result<Buffer> {
     let output = gpu.output(rows.saturating_mul(work.pitch()), format)?;
     let w_scales = launcher.scales(&work.w, &work.w.outer)?;
 
-    let max_bindings =
-        gpu.client().map_or(u32::MAX, |client| client.properties().hardware.max_bindings);
-    if slices == 1 && launcher.bindings() <= max_bindings as usize {
+    if slices == 1 && launcher.bindings() <= gpu.max_bindings() {
         launcher.product(launcher.epilogue(&output, format, w_scales)?)?;
     } else {
         // The product applies the weights' scales, since only it knows each row's group.

@@ -11,6 +11,7 @@ use lowbit_kernels::matmul::{
     InnerScales, OperandType, Request, SpecialisedPlan, StreamedPlan, TensorPlan, TiledPlan,
 };
 use lowbit_kernels::packing::{RUN, word_group};
+use std::{sync::LazyLock, thread::available_parallelism};
 
 /// Slices of K start on a multiple of every stage depth and block width.
 const SLICE_STEP: usize = 256;
@@ -20,6 +21,9 @@ const SHORTEST_SLICE: usize = 512;
 const MAX_SLICES: usize = 1 << 15;
 /// The multiprocessors assumed of a GPU that does not say.
 const USUAL_MULTIPROCESSORS: usize = 32;
+
+/// What a software adapter runs on.
+static CORES: LazyLock<usize> = LazyLock::new(|| available_parallelism().map_or(1, usize::from));
 
 #[derive(Clone, Copy)]
 pub(super) enum Kernel {
@@ -60,14 +64,15 @@ impl Kernel {
             // Loads cost far more than sums, so each unit takes a large tile, and no barriers.
             let len = word_group(x.format).max(word_group(w.format)).max(4);
             let rows = m.next_power_of_two().min(16);
-            return Self::Streamed(StreamedPlan {
-                rows,
-                cols: if rows < 4 { 4 } else { 8 },
-                len,
-                team: 1,
-                units: 32,
-                target,
-            });
+            let cols = if rows < 4 { 4 } else { 8 };
+            // Few rows of weights would leave a wide cube empty, so it narrows to one vector's
+            // lanes. Then those share K, in a tile whose reduction compiles quickly.
+            let (rows, cols, team, units) = match (work.n, work.k) {
+                (..48, 2048..) => (rows.min(8), 4, 8, 8),
+                (..1024, _) => (rows, cols, 1, 8),
+                _ => (rows, cols, 1, 32),
+            };
+            return Self::Streamed(StreamedPlan { rows, cols, len, team, units, target });
         }
         // With few rows the product is bound by memory, and a warpgroup's tile would be mostly empty.
         let tall = m > if target.is_modelled() { 8 } else { 64 };
@@ -146,11 +151,12 @@ impl Plan {
             .client()
             .and_then(|client| client.properties().hardware.num_streaming_multiprocessors);
         let multiprocessors = if target.on_cpu() {
-            1
+            *CORES
         } else {
             reported.map_or(USUAL_MULTIPROCESSORS, |count| count as usize)
         };
-        let resident = if matches!(kernel, Kernel::Specialised(_)) { 1 } else { 2 };
+        let resident =
+            if target.on_cpu() || matches!(kernel, Kernel::Specialised(_)) { 1 } else { 2 };
         let for_speed = match tuning.slices {
             Some(slices) => work.k.div_ceil(slices.clamp(1, MAX_SLICES)),
             None => {

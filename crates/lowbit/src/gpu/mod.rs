@@ -250,6 +250,11 @@ impl Gpu {
         Ok(Buffer::new(self.client().map(|client| client.empty(size)), size))
     }
 
+    /// The buffers that a kernel may bind, besides its scalars. WebGPU promises only seven.
+    fn max_bindings(&self) -> usize {
+        self.client().map_or(usize::MAX, |it| it.properties().hardware.max_bindings as usize)
+    }
+
     /// Folds `cubes` into as many axes as the device needs. There may be a few too many.
     pub(crate) fn grid(&self, cubes: usize) -> Result<CubeCount> {
         let (x, y, z) = self

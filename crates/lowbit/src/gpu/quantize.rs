@@ -33,7 +33,13 @@ impl<'a> Tiling<'a> {
     fn in_order(gpu: &'a Gpu, work: &'a QuantizeWork<'a>, order: Order) -> Self {
         let target = gpu.target_for(&[work.input.format(), work.scheme.element_format()]);
         let shape = match work.scheme.block() {
-            Block::Tile { rows, cols } => PatchShape::tile(rows as usize, cols as usize, target),
+            Block::Tile { rows, cols } => {
+                // A matrix that is shorter than a block needs no units for the rows that it lacks.
+                let needed = work.input.layout().height().next_power_of_two().max(16);
+                let rows =
+                    if order == Order::Rows { needed.min(rows as usize) } else { rows as usize };
+                PatchShape::tile(rows, cols as usize, target)
+            }
             Block::Tensor => PatchShape::row(work.pitch.min(PatchShape::STREAMING_COLS), target),
             Block::Row => PatchShape::row(work.pitch, target),
         };
@@ -263,6 +269,10 @@ pub(super) fn quantize_both(
     columns: &QuantizeWork,
 ) -> Result<[QuantizeBuffers; 2]> {
     use kernels::quantize_both as kernel;
+    // Each way binds its input, codes, scales and any whole-tensor scale.
+    if 2 * (3 + rows.scheme.global().iter().count()) > gpu.max_bindings() {
+        return Ok([quantize(gpu, rows)?, quantize(gpu, columns)?]);
+    }
     let (rows, columns) = (
         Tiling::in_order(gpu, rows, Order::Tiles),
         Tiling::in_order(gpu, columns, Order::TransposedTiles),

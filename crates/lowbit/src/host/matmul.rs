@@ -120,19 +120,19 @@ impl Job<'_> {
         );
         let rows = Rows { values: bytemuck::cast_slice(decoded), pitch };
 
+        // Tiles narrow until every thread has one. No sum depends on their width.
+        let shared = work.n.div_ceil(rayon::current_num_threads());
+        let tile_width = shared.next_multiple_of(WEIGHT_ROWS).min(TILE.1);
         let mut tiles: Vec<Vec<&mut [u8]>> =
-            (0..work.n.div_ceil(TILE.1)).map(|_| Vec::with_capacity(height)).collect();
+            (0..work.n.div_ceil(tile_width)).map(|_| Vec::with_capacity(height)).collect();
         for row in output.chunks_mut(row_bytes) {
-            for (tile, piece) in
-                tiles.iter_mut().zip(row.chunks_mut(packed_size(TILE.1, work.output)))
-            {
-                tile.push(piece);
-            }
+            let pieces = row.chunks_mut(packed_size(tile_width, work.output));
+            tiles.iter_mut().zip(pieces).for_each(|(tile, piece)| tile.push(piece));
         }
-        let per_task = (8 * TASK).div_ceil(height * TILE.1 * self.k);
+        let per_task = (2 * TASK).div_ceil((height * tile_width).saturating_mul(self.k));
         tiles.into_par_iter().enumerate().with_min_len(per_task).for_each(|(tile, output)| {
-            let left = tile * TILE.1;
-            let width = TILE.1.min(work.n - left);
+            let left = tile * tile_width;
+            let width = tile_width.min(work.n - left);
             self.finish(&panel, left, width, &self.sums(&panel, rows, left, width), output);
         });
         Ok(())

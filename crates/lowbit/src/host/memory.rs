@@ -6,9 +6,10 @@ use memmap2::MmapMut;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, PoisonError};
 
-/// From this size on, memory is mapped in huge pages and kept for reuse. Faulting in fresh pages
-/// costs more than converting the values that fill them.
-const LARGE: usize = 1 << 20;
+/// From this size on, memory is mapped and kept for reuse. Faulting in fresh pages costs more than
+/// converting the values that fill them.
+const LARGE: usize = 1 << 18;
+const PAGE: usize = 4 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 /// The most memory that is kept for reuse.
 const POOL_BYTES: usize = 128 << 20;
@@ -33,7 +34,9 @@ impl Memory {
             let words = bytemuck::try_zeroed_vec(len.div_ceil(4)).map_err(|()| full())?;
             return Ok(Self { storage: Storage::Heap(words), len });
         }
-        let size = len.checked_next_multiple_of(HUGE_PAGE).unwrap_or(len);
+        // Whole huge pages fault in faster, and are worth wasting 3% on.
+        let huge = len.checked_next_multiple_of(HUGE_PAGE).filter(|size| size - len <= len / 32);
+        let size = huge.or(len.checked_next_multiple_of(PAGE)).ok_or_else(full)?;
         let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
         let reused = pool.iter().rposition(|map| map.len() == size).map(|index| pool.remove(index));
         drop(pool);

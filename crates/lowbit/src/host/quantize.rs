@@ -5,7 +5,7 @@ use super::bands::{Band, Job, Scratch, Source, cut};
 use super::lanes;
 use super::memory::Memory;
 use super::reader::{Reader, ScaleReader};
-use super::transpose::Transposed;
+use super::transpose::{BUDGET, Transposed};
 use crate::Result;
 use crate::backend::{Buffer, QuantizeBuffers, QuantizeWork};
 use crate::tensor::packed_size;
@@ -35,9 +35,9 @@ pub(super) fn quantize(work: &QuantizeWork) -> Result<QuantizeBuffers> {
     // Memory that is not there is refused before any pass over the input.
     let mut outputs = job.outputs()?;
     let source = job.source();
-    let amax = if work.runs_down_columns() {
+    let amax = if let Some(tile) = job.turned_tile() {
         let reader = Reader::new(&work.input.transpose()?);
-        let tiles = job.tiles((TILE.1, TILE.0), &mut outputs);
+        let tiles = job.tiles(tile, &mut outputs);
         tiles
             .into_par_iter()
             .map(|(tile, pieces)| job.run_transposed(&tile, &reader, &source, pieces))
@@ -97,6 +97,18 @@ impl Job<'_> {
                 Source::Computed(global_scale(self.amax(lanes::finite_amax), scheme, Floats::Ieee))
             }
             None => Source::Computed(codec::ONE),
+        }
+    }
+
+    /// The tile in which an input whose columns are dense is turned. It holds whole blocks, unless
+    /// their scale is known.
+    fn turned_tile(&self) -> Option<(usize, usize)> {
+        let (layout, pitch) = (self.work.input.layout(), self.work.pitch);
+        match self.work.scheme.block() {
+            _ if !layout.is_transposed() => None,
+            Block::Row if pitch > BUDGET => None,
+            Block::Row => Some(((BUDGET / pitch).next_power_of_two().clamp(16, TILE.1), pitch)),
+            Block::Tensor | Block::Tile { .. } => Some((TILE.1, TILE.0)),
         }
     }
 
@@ -219,7 +231,7 @@ impl Job<'_> {
         let (matrix, top) = (tile.rows.start / layout.height(), tile.rows.start % layout.height());
         let first = matrix * layout.cols();
         let staged = Transposed::read(
-            reader,
+            |row, col, out| reader.values(row, col, out),
             first + tile.cols.start..first + tile.cols.end.min(layout.cols()),
             top..top + tile.rows.len(),
         );

@@ -45,10 +45,11 @@ impl Reader {
         lanes::codes(bytes(&self.buffer), self.format, self.index(row, col), self.col_stride, out);
     }
 
-    /// The memory from a value on, which starts on a byte.
+    /// The memory of each row from a column on, which starts on a byte.
     #[cfg(target_arch = "x86_64")]
-    pub(super) fn bytes_from(&self, row: usize, col: usize) -> &[u8] {
-        &bytes(&self.buffer)[self.index(row, col) * self.format.bits() as usize / 8..]
+    pub(super) fn bytes_from(&self, rows: Range<usize>, col: usize) -> impl Iterator<Item = &[u8]> {
+        let (bytes, bits) = (bytes(&self.buffer), self.format.bits() as usize);
+        rows.map(move |row| &bytes[self.index(row, col) * bits / 8..])
     }
 
     pub(super) fn value(&self, row: usize, col: usize) -> u32 {

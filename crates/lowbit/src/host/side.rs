@@ -59,11 +59,13 @@ impl<'a> Side<'a> {
                     &mut scales[..rows.len() * count],
                 );
             }
-            let pieces = rows.zip(&mut out.0).enumerate().map(|(i, (row, out))| Piece {
-                bytes: self.codes.bytes_from(row, col),
-                scales: &scales[i * count..][..count],
-                out: &mut out[..len],
-            });
+            let pieces = self.codes.bytes_from(rows, col).zip(&mut out.0).enumerate().map(
+                |(i, (bytes, out))| Piece {
+                    bytes,
+                    scales: &scales[i * count..][..count],
+                    out: &mut out[..len],
+                },
+            );
             return widener.run(width.unwrap_or(LANES), pieces);
         }
         rows.zip(&mut out.0).for_each(|(row, out)| self.values(row, col, &mut out[..len]));

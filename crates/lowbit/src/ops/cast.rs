@@ -1,8 +1,8 @@
 //! Converting values, with no scale.
 
-use crate::backend::CastWork;
+use crate::backend::{CastWork, Scaling};
 use crate::{Error, Layout, Result, Tensor};
-use lowbit_formats::{DType, Overflow};
+use lowbit_formats::{Block, DType, Overflow};
 
 /// A cast with options. [`Tensor::cast`] is the short way.
 #[derive(Clone, Debug)]
@@ -68,18 +68,35 @@ impl Tensor {
 }
 
 impl CastWork<'_> {
+    /// Whether the tensor gives the same bytes as one long row.
+    fn ignores_rows(&self) -> bool {
+        let layout = self.input.layout();
+        let blocks_adjoin = self.scaling.is_none_or(|scaling| match scaling.block {
+            Block::Tensor => true,
+            Block::Tile { rows: 1, cols } => {
+                self.pitch.is_multiple_of(cols as usize) && scaling.scales.layout().is_dense()
+            }
+            _ => false,
+        });
+        blocks_adjoin && layout.is_dense() && layout.cols() == self.pitch
+    }
+
     pub(crate) fn run(self) -> Result<Tensor> {
         let (input, backend) = (self.input, self.input.device().backend());
         let layout = Layout::pitched(input.shape().to_vec(), self.pitch)?.zero_padded(self.pitch);
         let buffer = if input.is_empty() {
             backend.zeros(0)?
-        } else if self.scaling.is_none()
-            && self.pitch == input.layout().cols()
-            && input.layout().is_dense()
-        {
-            // Rows mean nothing here, and one long row has no ragged ends.
+        } else if self.ignores_rows() {
+            // One long row has no ragged ends, and costs less when rows are short.
+            let flatten = |scaling: &Scaling| -> Result<_> {
+                Ok(Scaling {
+                    scales: scaling.scales.reshape([scaling.scales.len()])?,
+                    ..scaling.clone()
+                })
+            };
             backend.cast(&CastWork {
                 input: &input.reshape([input.len()])?,
+                scaling: self.scaling.map(flatten).transpose()?.as_ref(),
                 pitch: input.len(),
                 ..self
             })?
