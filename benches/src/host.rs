@@ -70,7 +70,7 @@ pub fn run(options: &Options) -> Result {
         )
     };
 
-    header(&format!("{}, f32 {shape:?}", device.info().model));
+    header(&format!("{device} ({}), f32 {shape:?}", device.info().model));
     let mut copy = values.clone();
     let span = values.len().div_ceil(options.threads);
     let mut copy_all = || {

@@ -83,6 +83,17 @@ impl Common {
     }
 }
 
+/// Turns on CubeCL's own cache of compiled CUDA and HIP kernels. The library leaves that to its
+/// caller, since it would cover the caller's kernels too.
+fn keep_compiled_kernels() {
+    use lowbit::cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
+    let refused = std::env::var_os("LOWBIT_NO_CACHE").is_some_and(|value| !value.is_empty());
+    let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
+    // Without an ID, a new build could not be told from an old one.
+    config.compilation.cache = !refused && buildid::build_id().is_some();
+    CubeClRuntimeConfig::try_set(config);
+}
+
 fn main() -> ExitCode {
     // Without it, Mesa's search for a display prints errors that have nothing to do with compute.
     if cfg!(target_os = "linux") && std::env::var_os("XDG_RUNTIME_DIR").is_none() {
@@ -109,6 +120,7 @@ fn main() -> ExitCode {
             writeln!(out, "{}: {}", record.level().as_str().to_lowercase(), record.args())
         })
         .init();
+    keep_compiled_kernels();
     let outcome = match cli.command {
         Command::Devices(options) => devices::run(&options),
         Command::Compare(options) => compare::run(&options),

@@ -291,6 +291,27 @@ fn conform_compares_digests_with_another_machines_report() {
     fails(here, against, "is not a report");
 }
 
+#[test]
+fn a_second_process_lowers_nothing_and_tells_similar_kernels_apart() {
+    // CubeCL keeps its cache under the `target` of the project that it runs in.
+    let project = tempfile::tempdir().unwrap();
+    std::fs::write(project.path().join("Cargo.toml"), "").unwrap();
+    let lowered = |case: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_lowbit"));
+        command
+            .current_dir(&project)
+            .env("LOWBIT_LOG", "lowbit=debug")
+            .env_remove("LOWBIT_NO_CACHE");
+        let output =
+            command.args(["conform", "--device", "wgpu", "--only", case]).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+        String::from_utf8_lossy(&output.stderr).matches("lowered ").count()
+    };
+    // The second pair's kernels differ from the first's only in having a seed.
+    let cases = ["fault/overflow", "fault/overflow", "fault/stochastic", "fault/stochastic"];
+    assert_eq!(cases.map(lowered), [1, 0, 2, 0]);
+}
+
 /// Users keep these, and PowerShell's `>` saves them as UTF-16.
 #[test]
 fn version_one_of_the_report_opens() {

@@ -109,12 +109,3 @@ fn the_asynchronous_calls_give_what_the_blocking_ones_do() -> Result<()> {
         Ok(())
     })
 }
-
-#[test]
-fn looking_for_a_device_turns_on_cubecls_cache_of_compiled_kernels() {
-    use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
-    lowbit_tests::in_own_process(&[], || {
-        Device::auto().unwrap();
-        assert!(CubeClRuntimeConfig::get().compilation.cache);
-    });
-}

@@ -61,8 +61,6 @@ impl Api {
     }
 
     fn find(self, index: usize) -> Option<CubeDevice> {
-        #[cfg(any(feature = "cuda", feature = "hip"))]
-        super::cache::enable();
         match self {
             _ if cfg!(target_family = "wasm") => None,
             _ if !self.is_built() || index > u16::MAX.into() => None,

@@ -2,8 +2,6 @@
 
 #[cfg(all(target_family = "wasm", feature = "wgpu"))]
 mod browser;
-#[cfg(any(feature = "cuda", feature = "hip"))]
-mod cache;
 mod discover;
 mod driver;
 

@@ -1,10 +1,12 @@
 //! Planning and launching the elementwise kernel.
 
+use super::Gpu;
 use super::arguments::{Access, seed};
-use super::{Gpu, launch};
+use super::launch::launch;
 use crate::Result;
 use crate::backend::{Buffer, CastWork};
 use crate::tensor::packed_size;
+use cubecl::prelude::ComptimeOptionArgs;
 use lowbit_formats::Block;
 use lowbit_kernels::cast::{CastPlan, ExtentLaunch, cast as kernel};
 use lowbit_kernels::packing::{RUN, words_for};
@@ -48,26 +50,13 @@ pub(super) fn cast(gpu: &Gpu, work: &CastWork) -> Result<Buffer> {
     let pieces = (layout.rows() * work.pitch).div_ceil(len);
     let output = gpu.output(pieces * len, to)?;
     let scales = work.scaling.map(|scaling| gpu.scales(scaling, input, target)).transpose()?;
-    launch!(
-        gpu,
-        kernel,
-        pieces.div_ceil(repeat * CastPlan::UNITS),
-        CastPlan::UNITS,
-        gpu.input(input, access, target)?,
-        scales.into(),
-        seed(work.seed),
-        gpu.words(&output, words_for(len, to)),
-        ExtentLaunch::new(layout.rows(), work.pitch, pieces),
-        CastPlan {
-            to,
-            overflow: work.overflow,
-            len,
-            together,
-            repeat,
-            flat,
-            long_rows: aligned || work.pitch >= len,
-            target
-        },
-    );
+    let (scales, seed) = (ComptimeOptionArgs::from(scales), seed(work.seed));
+    let (input, words) =
+        (gpu.input(input, access, target)?, gpu.words(&output, words_for(len, to)));
+    let extent = ExtentLaunch::new(layout.rows(), work.pitch, pieces);
+    let (overflow, long_rows) = (work.overflow, aligned || work.pitch >= len);
+    let plan = CastPlan { to, overflow, len, together, repeat, flat, long_rows, target };
+    let cubes = pieces.div_ceil(repeat * CastPlan::UNITS);
+    launch!(gpu, kernel::Cast, cubes, CastPlan::UNITS, input, scales, seed, words, extent; plan);
     Ok(output)
 }

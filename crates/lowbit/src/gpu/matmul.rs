@@ -1,8 +1,9 @@
 //! Launching the products.
 
 use super::arguments::{Access, axes};
+use super::launch::launch;
 use super::matmul_plan::{Kernel, MODELLED_TILES, Plan};
-use super::{Gpu, handle, launch};
+use super::{Gpu, handle};
 use crate::backend::{Buffer, Factor, MatmulWork, Scaling};
 use crate::quantized::row_alignment;
 use crate::tensor::packed_size;
@@ -46,15 +47,9 @@ pub(super) fn matmul(gpu: &Gpu, work: &MatmulWork) -> Result<Buffer> {
             target,
         ))?;
         let epilogue = launcher.epilogue(&output, format, None.into())?;
-        launch!(
-            gpu,
-            sum_slices,
-            (rows * pitch / 2).div_ceil(SUM_UNITS),
-            SUM_UNITS,
-            words(),
-            launcher.problem(None)?,
-            epilogue
-        );
+        let (partials, problem) = (words(), launcher.problem(None)?);
+        let cubes = (rows * pitch / 2).div_ceil(SUM_UNITS);
+        launch!(gpu, sum_slices::SumSlices, cubes, SUM_UNITS, partials, problem, epilogue);
     }
     Ok(output)
 }
@@ -146,13 +141,13 @@ impl Launcher<'_> {
         let (x, w) = (self.operand(&self.work.x)?, self.operand(&self.work.w)?);
         match self.plan.kernel {
             Kernel::Streamed(plan) => {
-                launch!(gpu, streamed_product, cubes, plan.units, x, w, problem, epilogue, plan)
+                launch!(gpu, streamed_product::StreamedProduct, cubes, plan.units, x, w, problem, epilogue; plan)
             }
             Kernel::Tiled(plan) => {
-                launch!(gpu, tiled_product, cubes, TiledPlan::UNITS, x, w, problem, epilogue, plan)
+                launch!(gpu, tiled_product::TiledProduct, cubes, TiledPlan::UNITS, x, w, problem, epilogue; plan)
             }
             Kernel::Tensor(plan) => {
-                launch!(gpu, tensor_product, cubes, plan.units(), x, w, problem, epilogue, plan)
+                launch!(gpu, tensor_product::TensorProduct, cubes, plan.units(), x, w, problem, epilogue; plan)
             }
             Kernel::Specialised(plan) => {
                 let target = self.plan.request.target;
@@ -173,18 +168,8 @@ impl Launcher<'_> {
                 } else {
                     cubes.div_ceil(MODELLED_TILES)
                 };
-                launch!(
-                    gpu,
-                    specialised_product,
-                    resident,
-                    plan.units(),
-                    a,
-                    b,
-                    problem,
-                    epilogue,
-                    resident,
-                    plan
-                );
+                use specialised_product as kernel;
+                launch!(gpu, kernel::SpecialisedProduct, resident, plan.units(), a, b, problem, epilogue, resident; plan);
             }
         }
         Ok(())

@@ -2,10 +2,12 @@
 
 mod arguments;
 mod cast;
+mod launch;
 mod matmul;
 mod matmul_plan;
 mod quantize;
 mod self_check;
+mod wgsl_cache;
 
 use crate::backend::*;
 use crate::{Error, Result};
@@ -59,25 +61,6 @@ pub(crate) struct Gpu {
     /// Whether memory has run out since the last allocation.
     starved: Arc<AtomicBool>,
 }
-
-/// Launches one of lowbit's kernels on `cubes` cubes of `units` units, without bounds checks.
-macro_rules! launch {
-    ($gpu:expr, $kernel:ident, $cubes:expr, $units:expr, $($argument:expr),* $(,)?) => {{
-        let (count, units) = ($gpu.grid($cubes)?, cubecl::CubeDim::new_1d($units as u32));
-        match &$gpu.runtime {
-            // SAFETY: each kernel keeps to the extents in its arguments, and its loops end with
-            // them. `Tensor::new` checks every layout against its buffer, `Gpu::input` grants wide
-            // accesses only where they fit, and outputs are allocated for the extents passed.
-            $crate::gpu::Runtime::Client(client) => unsafe { $kernel::launch_unchecked(client, count, units, $($argument),*) },
-            $crate::gpu::Runtime::Offline(properties, _) => {
-                let properties = properties.clone();
-                $gpu.record(&$kernel::create_dummy_kernel(properties, Default::default(), count, units, $($argument),*))?
-            }
-        }
-    }};
-}
-
-use launch;
 
 impl Gpu {
     pub(crate) fn new(name: String, client: Client, kind: DeviceKind) -> Self {

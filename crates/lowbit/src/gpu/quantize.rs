@@ -1,7 +1,8 @@
 //! Planning and launching the quantizing kernels.
 
+use super::Gpu;
 use super::arguments::{Access, seed};
-use super::{Gpu, launch};
+use super::launch::launch;
 use crate::backend::{Buffer, QuantizeBuffers, QuantizeWork, Scaling};
 use crate::{Layout, Result, Tensor};
 use cubecl::prelude::ComptimeOptionArgs;
@@ -154,15 +155,9 @@ impl<'a> Tiling<'a> {
     /// Reads the input once, for the amax of each cube's patches.
     fn partial_amax(&self, finite_only: bool) -> Result<Buffer> {
         let (partials, input) = (self.new_partials()?, self.input(self.work.input)?);
-        launch!(
-            self.gpu,
-            partial_amax,
-            self.cubes(),
-            self.shape.units,
-            input,
-            self.patches(),
-            self.partials(&partials, finite_only)
-        );
+        let (patches, output) = (self.patches(), self.partials(&partials, finite_only));
+        let (cubes, units) = (self.cubes(), self.shape.units);
+        launch!(self.gpu, partial_amax::PartialAmax, cubes, units, input, patches, output);
         Ok(partials)
     }
 
@@ -170,18 +165,9 @@ impl<'a> Tiling<'a> {
     fn finish(&self, partials: &Buffer, shape: Vec<usize>, purpose: AmaxUse) -> Result<Tensor> {
         let layout = Layout::dense(shape)?;
         let (groups, output) = (layout.len(), self.gpu.output(layout.len(), Format::F32)?);
-        launch!(
-            self.gpu,
-            finish_amax,
-            groups,
-            FINISH_UNITS,
-            self.gpu.words(partials, 1),
-            self.gpu.words(&output, 1),
-            groups,
-            self.partial_count() / groups,
-            purpose,
-            self.target()
-        );
+        let [from, to] = [partials, &output].map(|buffer| self.gpu.words(buffer, 1));
+        let (count, target) = (self.partial_count() / groups, self.target());
+        launch!(self.gpu, finish_amax::FinishAmax, groups, FINISH_UNITS, from, to, groups, count; purpose, target);
         self.work.input.sibling(output, DType::F32, layout)
     }
 
@@ -221,15 +207,8 @@ pub(super) fn quantize(gpu: &Gpu, work: &QuantizeWork) -> Result<QuantizeBuffers
     let (scales, global) = if work.given.is_none() && tiling.holds_blocks() {
         use kernels::quantize as kernel;
         let (scales, global) = (tiling.new_scales()?, tiling.global_scale()?);
-        launch!(
-            gpu,
-            kernel,
-            cubes,
-            units,
-            input,
-            tiling.quantizer(&codes, &scales, global.as_ref())?,
-            amax
-        );
+        let output = tiling.quantizer(&codes, &scales, global.as_ref())?;
+        launch!(gpu, kernel::Quantize, cubes, units, input, output, amax);
         (Some(scales), global.map(|global| global.buffer().clone()))
     } else {
         let (scaling, division) = match work.given {
@@ -237,18 +216,8 @@ pub(super) fn quantize(gpu: &Gpu, work: &QuantizeWork) -> Result<QuantizeBuffers
             None => (tiling.reduced_scales()?, Division::Bounded),
         };
         let scales = gpu.scales(&scaling, work.input, tiling.target())?;
-        launch!(
-            gpu,
-            encode_with_scales,
-            cubes,
-            units,
-            input,
-            tiling.patches(),
-            scales,
-            tiling.codes(&codes),
-            amax,
-            division
-        );
+        let (patches, output) = (tiling.patches(), tiling.codes(&codes));
+        launch!(gpu, encode_with_scales::EncodeWithScales, cubes, units, input, patches, scales, output, amax; division);
         (work.given.is_none().then(|| scaling.scales.buffer().clone()), None)
     };
     let amax =
@@ -293,8 +262,8 @@ pub(super) fn quantize_both(
             },
         ))
     };
-    let (first, second) = (outputs(&rows)?, outputs(&columns)?);
-    let inputs = (rows.input(rows.work.input)?, columns.input(columns.work.input)?);
-    launch!(gpu, kernel, rows.tiles(), rows.shape.units, inputs.0, inputs.1, first.0, second.0);
-    Ok([first.1, second.1])
+    let ((along, first), (down, second)) = (outputs(&rows)?, outputs(&columns)?);
+    let (input, turned) = (rows.input(rows.work.input)?, columns.input(columns.work.input)?);
+    launch!(gpu, kernel::QuantizeBoth, rows.tiles(), rows.shape.units, input, turned, along, down);
+    Ok([first, second])
 }
