@@ -62,15 +62,15 @@ impl Kernel {
         let Request { x, w, m, tuning, target, .. } = *request;
         if target.on_cpu() {
             // Loads cost far more than sums, so each unit takes a large tile, and no barriers.
-            let len = word_group(x.format).max(word_group(w.format)).max(4);
             let rows = m.next_power_of_two().min(16);
-            let cols = if rows < 4 { 4 } else { 8 };
+            let narrowest = word_group(x.format).max(word_group(w.format)).max(4);
+            let len = if rows < 4 { RUN } else { narrowest };
             // Few rows of weights would leave a wide cube empty, so it narrows to one vector's
             // lanes. Then those share K, in a tile whose reduction compiles quickly.
             let (rows, cols, team, units) = match (work.n, work.k) {
                 (..48, 2048..) => (rows.min(8), 4, 8, 8),
-                (..1024, _) => (rows, cols, 1, 8),
-                _ => (rows, cols, 1, 32),
+                (..1024, _) => (rows, 8, 1, 8),
+                _ => (rows, 8, 1, 32),
             };
             return Self::Streamed(StreamedPlan { rows, cols, len, team, units, target });
         }

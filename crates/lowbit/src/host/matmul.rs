@@ -2,7 +2,7 @@
 //! at a time into L1, and used there by every row of the panel.
 
 use super::bits::CHUNK;
-use super::dot::{Dots, LANES, Rows, WEIGHT_ROWS};
+use super::dot::{LANES, Rows, WEIGHT_ROWS};
 use super::lanes::{self, Encoding};
 use super::memory::Memory;
 use super::reader::Reader;
@@ -129,7 +129,8 @@ impl Job<'_> {
             let pieces = row.chunks_mut(packed_size(tile_width, work.output));
             tiles.iter_mut().zip(pieces).for_each(|(tile, piece)| tile.push(piece));
         }
-        let per_task = (2 * TASK).div_ceil((height * tile_width).saturating_mul(self.k));
+        // Waking a thread takes as long as about a million products.
+        let per_task = (16 * TASK).div_ceil((height * tile_width).saturating_mul(self.k));
         tiles.into_par_iter().enumerate().with_min_len(per_task).for_each(|(tile, output)| {
             let left = tile * tile_width;
             let width = tile_width.min(work.n - left);
@@ -148,18 +149,8 @@ impl Job<'_> {
                 for col in (start..self.k.min(start + span)).step_by(CHUNK) {
                     let len = CHUNK.min(self.k - col);
                     let first = panel.w_first + left + group * WEIGHT_ROWS;
-                    self.w.rows(
-                        first..first + WEIGHT_ROWS.min(width - group * WEIGHT_ROWS),
-                        col,
-                        len,
-                        &mut weights,
-                    );
-                    let x = Rows { values: &x.values[col..], ..x };
-                    let w = Rows {
-                        values: bytemuck::cast_slice(weights.0.as_flattened()),
-                        pitch: CHUNK + LANES,
-                    };
-                    pulp::Arch::new().dispatch(Dots { x, w, len, sums });
+                    let rows = first..first + WEIGHT_ROWS.min(width - group * WEIGHT_ROWS);
+                    self.w.multiply((rows, col, len), x, &mut weights, sums);
                 }
             }
         }

@@ -47,9 +47,9 @@ impl Reader {
 
     /// The memory of each row from a column on, which starts on a byte.
     #[cfg(target_arch = "x86_64")]
-    pub(super) fn bytes_from(&self, rows: Range<usize>, col: usize) -> impl Iterator<Item = &[u8]> {
+    pub(super) fn bytes_from<const N: usize>(&self, rows: [usize; N], col: usize) -> [&[u8]; N] {
         let (bytes, bits) = (bytes(&self.buffer), self.format.bits() as usize);
-        rows.map(move |row| &bytes[self.index(row, col) * bits / 8..])
+        rows.map(|row| &bytes[self.index(row, col) * bits / 8..])
     }
 
     pub(super) fn value(&self, row: usize, col: usize) -> u32 {

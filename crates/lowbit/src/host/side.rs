@@ -1,10 +1,10 @@
 //! One side of a product on the host, read as scaled f32 values.
 
 use super::bits::CHUNK;
-use super::dot::{LANES, WEIGHT_ROWS};
+use super::dot::{Dots, LANES, Rows, WEIGHT_ROWS};
 use super::reader::{Reader, ScaleReader};
 #[cfg(target_arch = "x86_64")]
-use super::widen::{Piece, Widener};
+use super::widen::{Group, Sink, Widener};
 use crate::backend::Factor;
 use std::ops::Range;
 
@@ -45,30 +45,46 @@ impl<'a> Side<'a> {
         padding.fill(0);
     }
 
-    /// [`Side::values`] for a few adjacent rows, of `len` values each.
-    pub(super) fn rows(&self, rows: Range<usize>, col: usize, len: usize, out: &mut Staged) {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(widener) = &self.widener {
-            let width = self.inner.as_ref().map(ScaleReader::width);
-            let count = width.map_or(0, |width| len.div_ceil(width));
-            let mut scales = [0; WEIGHT_ROWS * CHUNK / LANES];
-            if let Some(inner) = &self.inner {
-                inner.read_rows(
-                    rows.clone(),
-                    col / inner.width(),
-                    &mut scales[..rows.len() * count],
-                );
+    /// Adds to `sums` the products of the rows of `x` with a few adjacent rows of this side, over
+    /// `len` values from `col` on.
+    pub(super) fn multiply(
+        &self,
+        (rows, col, len): (Range<usize>, usize, usize),
+        x: Rows,
+        staged: &mut Staged,
+        sums: &mut [[f32; WEIGHT_ROWS]],
+    ) {
+        let x = Rows { values: &x.values[col..], ..x };
+        match () {
+            #[cfg(target_arch = "x86_64")]
+            () if let Some(widener) = &self.widener => {
+                let width = self.inner.as_ref().map(ScaleReader::width);
+                let count = width.map_or(0, |width| len.div_ceil(width));
+                let mut scales = [0; WEIGHT_ROWS * CHUNK / LANES];
+                if let Some(inner) = &self.inner {
+                    let scales = &mut scales[..rows.len() * count];
+                    inner.read_rows(rows.clone(), col / inner.width(), scales);
+                }
+                let places: [_; WEIGHT_ROWS] = std::array::from_fn(|i| i.min(rows.len() - 1));
+                let group = Group {
+                    bytes: self.codes.bytes_from(places.map(|i| rows.start + i), col),
+                    scales: places.map(|i| &scales[i * count..][..count]),
+                    width: width.unwrap_or(LANES),
+                    len,
+                };
+                // Weights that are used once need not be stored.
+                if let [sums] = sums {
+                    return widener.run(&group, Sink::Sums(x.values, sums));
+                }
+                widener.run(&group, Sink::Staged(staged));
             }
-            let pieces = self.codes.bytes_from(rows, col).zip(&mut out.0).enumerate().map(
-                |(i, (bytes, out))| Piece {
-                    bytes,
-                    scales: &scales[i * count..][..count],
-                    out: &mut out[..len],
-                },
-            );
-            return widener.run(width.unwrap_or(LANES), pieces);
+            () => rows
+                .zip(&mut staged.0)
+                .for_each(|(row, out)| self.values(row, col, &mut out[..len])),
         }
-        rows.zip(&mut out.0).for_each(|(row, out)| self.values(row, col, &mut out[..len]));
+        let w =
+            Rows { values: bytemuck::cast_slice(staged.0.as_flattened()), pitch: CHUNK + LANES };
+        pulp::Arch::new().dispatch(Dots { x, w, len, sums });
     }
 
     /// Fills `out` with the scales that do not change along K, of the rows from `first` on.

@@ -1,9 +1,10 @@
 //! Decoding and scaling weights in one pass, with AVX-512. With few rows of activations this is most
 //! of a product's work, and the compiler finds neither the table lookups nor the f16 conversion.
 
-use super::dot::LANES;
+use super::dot::{LANES, WEIGHT_ROWS};
+use super::side::Staged;
 use lowbit_formats::{Format, codec};
-use pulp::{cast, x86::V4};
+use pulp::{Simd, cast, x86::V4};
 use std::arch::x86_64::{__m128i, __m512, __m512i};
 
 /// A decoder of one format.
@@ -14,13 +15,22 @@ pub(super) struct Widener {
     table: [__m512; 2],
 }
 
-/// A piece of a row of codes, and where its values go.
-pub(super) struct Piece<'a> {
-    pub bytes: &'a [u8],
+/// Some columns of a few rows of codes. With fewer rows than a group, the last is repeated.
+pub(super) struct Group<'a> {
+    pub bytes: [&'a [u8]; WEIGHT_ROWS],
     /// One for each block, or none.
-    pub scales: &'a [u32],
-    /// Whole vectors.
-    pub out: &'a mut [u32],
+    pub scales: [&'a [u32]; WEIGHT_ROWS],
+    /// The width of a block.
+    pub width: usize,
+    /// The columns: whole vectors.
+    pub len: usize,
+}
+
+/// Where a group's values go.
+pub(super) enum Sink<'a> {
+    Staged(&'a mut Staged),
+    /// Into their products with one row of activations, which are added to these sums.
+    Sums(&'a [f32], &'a mut [f32; WEIGHT_ROWS]),
 }
 
 impl Widener {
@@ -31,8 +41,8 @@ impl Widener {
         Some(Self { simd, format, table: cast(std::array::from_fn::<_, 32, _>(value)) })
     }
 
-    /// Sets each piece's values to its codes times the scales of their blocks of `width`.
-    pub(super) fn run<'a>(&self, width: usize, pieces: impl Iterator<Item = Piece<'a>>) {
+    /// Multiplies a group's codes by their scales.
+    pub(super) fn run(&self, group: &Group, sink: Sink) {
         let Self { simd, format, table: [low, high] } = *self;
         let (f, bw, avx2) = (simd.avx512f, simd.avx512bw, simd.avx2);
         let lanes = |of: fn(u32) -> u32| -> __m512i {
@@ -43,9 +53,9 @@ impl Widener {
             || match format.bits() {
                 4 => {
                     let (words, shifts) = (lanes(|i| i / 8), lanes(|i| i % 8 * 4));
-                    self.each(
-                        width,
-                        pieces,
+                    self.pour(
+                        group,
+                        sink,
                         #[inline(always)]
                         |bytes: [u8; 8]| {
                             let spread =
@@ -58,9 +68,9 @@ impl Widener {
                     let (pairs, shifts) =
                         (lanes(|i| i * 6 / 8 * 0x0101 + 0x0100), lanes(|i| i * 6 % 8));
                     let sign = f._mm512_set1_epi32(i32::MIN);
-                    self.each(
-                        width,
-                        pieces,
+                    self.pour(
+                        group,
+                        sink,
                         #[inline(always)]
                         |bytes: [u8; 12]| {
                             let [a, b, c]: [u32; 3] = cast(bytes);
@@ -76,9 +86,9 @@ impl Widener {
                     )
                 }
                 // E5M2 is the top byte of an f16.
-                _ if format == Format::E5M2 => self.each(
-                    width,
-                    pieces,
+                _ if format == Format::E5M2 => self.pour(
+                    group,
+                    sink,
                     #[inline(always)]
                     |bytes: [u8; 16]| {
                         f._mm512_cvtph_ps(
@@ -87,9 +97,9 @@ impl Widener {
                     },
                 ),
                 // E4M3's fields are an f16's of 2^-8 its value. Only NaN carries into the top exponent bit.
-                _ => self.each(
-                    width,
-                    pieces,
+                _ => self.pour(
+                    group,
+                    sink,
                     #[inline(always)]
                     |bytes: [u8; 16]| {
                         let splat = |bits: u16| cast([bits; LANES]);
@@ -117,24 +127,62 @@ impl Widener {
 
     /// `decode` takes the `BYTES` that hold a vector of codes.
     #[inline(always)]
-    fn each<'a, const BYTES: usize>(
+    fn pour<const BYTES: usize>(
         &self,
-        width: usize,
-        pieces: impl Iterator<Item = Piece<'a>>,
+        group: &Group,
+        sink: Sink,
         decode: impl Fn([u8; BYTES]) -> __m512,
     ) {
-        let (f, shift) = (self.simd.avx512f, (width / LANES).trailing_zeros());
-        for Piece { bytes, scales, out } in pieces {
-            let vectors = out.as_chunks_mut::<LANES>().0.iter_mut().zip(bytes.as_chunks().0);
-            if scales.is_empty() {
-                for (out, &bytes) in vectors {
-                    *out = cast(decode(bytes));
+        let (f, count) = (self.simd.avx512f, group.len / LANES);
+        match sink {
+            Sink::Staged(Staged(rows)) => self.each(
+                group,
+                decode,
+                #[inline(always)]
+                |row, i, values| rows[row].as_chunks_mut::<LANES>().0[i] = cast(values),
+            ),
+            Sink::Sums(x, sums) => {
+                let (x, mut partial) =
+                    (&x.as_chunks::<LANES>().0[..count], [f._mm512_setzero_ps(); WEIGHT_ROWS]);
+                self.each(
+                    group,
+                    decode,
+                    #[inline(always)]
+                    |row, i, values| {
+                        partial[row] = f._mm512_fmadd_ps(values, cast(x[i]), partial[row])
+                    },
+                );
+                for (sum, partial) in sums.iter_mut().zip(partial) {
+                    *sum += self.simd.reduce_sum_f32s(cast(partial));
                 }
-            } else {
-                for (i, (out, &bytes)) in vectors.enumerate() {
-                    let scale = f._mm512_set1_ps(f32::from_bits(scales[i >> shift]));
-                    *out = cast(f._mm512_mul_ps(decode(bytes), scale));
+            }
+        }
+    }
+
+    /// Shows `take` each row's number, with each of its vectors' number and values.
+    #[inline(always)]
+    fn each<const BYTES: usize>(
+        &self,
+        group: &Group,
+        decode: impl Fn([u8; BYTES]) -> __m512,
+        mut take: impl FnMut(usize, usize, __m512),
+    ) {
+        let (f, count) = (self.simd.avx512f, group.len / LANES);
+        let (mut codes, mut scales) =
+            ([&[][..]; WEIGHT_ROWS], [f._mm512_setzero_ps(); WEIGHT_ROWS]);
+        for (codes, bytes) in codes.iter_mut().zip(group.bytes) {
+            *codes = &bytes.as_chunks().0[..count];
+        }
+        let (scaled, per_block) = (!group.scales[0].is_empty(), group.width / LANES);
+        for i in 0..count {
+            if scaled && i & (per_block - 1) == 0 {
+                for (scale, row) in scales.iter_mut().zip(group.scales) {
+                    *scale = f._mm512_set1_ps(f32::from_bits(row[i >> per_block.trailing_zeros()]));
                 }
+            }
+            for row in 0..WEIGHT_ROWS {
+                let values = decode(codes[row][i]);
+                take(row, i, if scaled { f._mm512_mul_ps(values, scales[row]) } else { values });
             }
         }
     }
