@@ -165,7 +165,7 @@ pub struct QuantizeWork<'a> {
 
 impl QuantizeWork<'_> {
     /// Whether blocks are tiles of an input whose columns, not its rows, are dense in memory.
-    pub fn runs_down_columns(&self) -> bool {
+    pub(crate) fn runs_down_columns(&self) -> bool {
         matches!(self.scheme.block(), Block::Tile { .. }) && self.input.layout().is_transposed()
     }
 }

@@ -139,6 +139,7 @@ impl Device {
     }
 
     /// This device with settings for tests. The host has none.
+    #[doc(hidden)]
     pub fn with_test_settings(&self, settings: TestSettings) -> Self {
         self.adjusted(|gpu| gpu.settings = settings)
     }

@@ -21,24 +21,24 @@ pub(super) fn cast(gpu: &Gpu, work: &CastWork) -> Result<Buffer> {
 
     // On a CPU, finding a piece's row and scale costs as much as many values.
     let least = if target.on_cpu() && work.scaling.is_some() { 2 * RUN } else { 1 };
-    let wide = CastPlan::aligned_len(from, to).max(least);
     let flat = layout.rows() == 1;
-    // One row may end in mid-piece: what is read past it lands past the output's end.
-    let overrun_fits =
-        packed_size(layout.offset() + layout.cols().next_multiple_of(wide), input.dtype())
-            <= input.buffer().size();
-    let one_row =
-        flat && layout.col_stride() == 1 && layout.offset().is_multiple_of(wide) && overrun_fits;
-    let aligned = work.pitch == layout.cols()
-        && (one_row || layout.is_aligned(wide) && work.pitch.is_multiple_of(wide));
-    let (access, len, repeat) = if aligned {
-        (Access::Pieces(wide), wide, (WORDS_IN_FLIGHT / words_for(wide, from)).max(1))
-    } else {
-        (
-            Access::Gather,
-            CastPlan::gathered_len(from, to).max(if target.on_cpu() { RUN } else { 1 }),
-            1,
-        )
+    let fits = |&len: &usize| {
+        // One row may end in mid-piece: what is read past it lands past the output's end.
+        let end = packed_size(layout.offset() + layout.cols().next_multiple_of(len), input.dtype());
+        let one_row = flat
+            && layout.col_stride() == 1
+            && layout.offset().is_multiple_of(len)
+            && end <= input.buffer().size();
+        work.pitch == layout.cols()
+            && (one_row || layout.is_aligned(len) && work.pitch.is_multiple_of(len))
+    };
+    let widest = CastPlan::aligned_len(from, to).max(least);
+    let wide = [widest, RUN.min(widest)].into_iter().find(fits);
+    let aligned = wide.is_some();
+    let (access, len, repeat) = match wide {
+        Some(len) => (Access::Pieces(len), len, (WORDS_IN_FLIGHT / words_for(len, from)).max(1)),
+        None if target.on_cpu() => (Access::Gather, RUN, 1),
+        None => (Access::Gather, CastPlan::gathered_len(from, to), 1),
     };
 
     let together = match work.scaling.map(|scaling| scaling.block) {

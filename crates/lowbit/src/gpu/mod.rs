@@ -39,7 +39,8 @@ pub(crate) enum Runtime {
     Offline(Arc<DeviceProperties>, Option<Arc<Mutex<Vec<KernelSource>>>>),
 }
 
-/// Settings that tests change.
+/// Settings that the conformance cases change.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TestSettings {
     /// Fills outputs with a pattern first, so that a kernel that writes nothing cannot pass on the

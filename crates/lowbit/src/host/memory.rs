@@ -107,17 +107,18 @@ impl From<Memory> for Buffer {
 }
 
 /// Memory that belongs to the caller, with no promise of alignment.
-struct Lent(Box<dyn AsRef<[u8]> + Send + Sync>);
+struct Lent(bytes::Bytes);
 
 pub(crate) fn lent(memory: impl AsRef<[u8]> + Send + Sync + 'static) -> Buffer {
-    let len = memory.as_ref().len();
-    Buffer::new(Lent(Box::new(memory)), len)
+    let memory = bytes::Bytes::from_owner(memory);
+    let len = memory.len();
+    Buffer::new(Lent(memory), len)
 }
 
 /// The bytes of a buffer, if it is the host's.
 pub(crate) fn memory_of(buffer: &Buffer) -> Option<&[u8]> {
     let own = buffer.memory::<Memory>().map(Deref::deref);
-    own.or_else(|| buffer.memory::<Lent>().map(|lent| (*lent.0).as_ref()))
+    own.or_else(|| buffer.memory::<Lent>().map(|lent| &*lent.0))
 }
 
 pub(super) fn bytes(buffer: &Buffer) -> &[u8] {

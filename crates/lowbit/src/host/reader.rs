@@ -52,6 +52,12 @@ impl Reader {
         rows.map(|row| &bytes[self.index(row, col) * bits / 8..])
     }
 
+    /// The distance between adjacent rows.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn row_bytes(&self) -> usize {
+        self.row_axes[0].1 * self.format.bits() as usize / 8
+    }
+
     pub(super) fn value(&self, row: usize, col: usize) -> u32 {
         codec::decode(
             super::bits::code(bytes(&self.buffer), self.format.bits(), self.index(row, col)),

@@ -71,6 +71,7 @@ impl<'a> Side<'a> {
                     scales: places.map(|i| &scales[i * count..][..count]),
                     width: width.unwrap_or(LANES),
                     len,
+                    ahead: WEIGHT_ROWS * self.codes.row_bytes(),
                 };
                 // Weights that are used once need not be stored.
                 if let [sums] = sums {

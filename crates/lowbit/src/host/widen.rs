@@ -5,7 +5,7 @@ use super::dot::{LANES, WEIGHT_ROWS};
 use super::side::Staged;
 use lowbit_formats::{Format, codec};
 use pulp::{Simd, cast, x86::V4};
-use std::arch::x86_64::{__m128i, __m512, __m512i};
+use std::arch::x86_64::{__m128i, __m512, __m512i, _MM_HINT_T0};
 
 /// A decoder of one format.
 pub(super) struct Widener {
@@ -24,6 +24,8 @@ pub(super) struct Group<'a> {
     pub width: usize,
     /// The columns: whole vectors.
     pub len: usize,
+    /// The bytes from a row to its place in the next group.
+    pub ahead: usize,
 }
 
 /// Where a group's values go.
@@ -181,6 +183,12 @@ impl Widener {
                 }
             }
             for row in 0..WEIGHT_ROWS {
+                // The processor does not foresee so many short streams, so each fetches its successor.
+                if (i * BYTES) % 64 < BYTES {
+                    self.simd.sse._mm_prefetch::<_MM_HINT_T0>(
+                        codes[row].as_ptr().cast::<i8>().wrapping_add(i * BYTES + group.ahead),
+                    );
+                }
                 let values = decode(codes[row][i]);
                 take(row, i, if scaled { f._mm512_mul_ps(values, scales[row]) } else { values });
             }
