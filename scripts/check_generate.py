@@ -34,7 +34,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-KINDS = [
+KINDS: list[tuple[str, dict[str, object]]] = [
     ("llama", {"rope_parameters": LLAMA3, "head_dim": 32}),
     ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
     ("mistral", {}),

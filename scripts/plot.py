@@ -46,7 +46,7 @@ def speed(axes: Axes, lines: list[str]) -> None:
     bars = axes.barh(list(least), [ratio for ratio, _ in least.values()], color=BLUE, height=0.6)
     axes.bar_label(bars, [f"{ratio:.1f}×  {peer}" for ratio, peer in least.values()], padding=4)
     axes.axvline(1, color=GREY, linewidth=1, zorder=0)
-    axes.margins(x=0.35)
+    axes.margins(x=0.5)
     axes.set_xlabel("times as fast as the fastest peer, which each bar names")
 
 
