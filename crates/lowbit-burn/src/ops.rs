@@ -73,6 +73,10 @@ pub(crate) fn bias_gradient<const D: usize>(
     move |grad| {
         let (dims, dtype) = (grad.dims(), dtype?);
         let (rows, cols) = (dims[..D - 1].iter().product::<usize>(), dims[D - 1]);
+        // Burn's `reshape` reads a size of 0 as "unchanged".
+        if rows * cols == 0 {
+            return Some(Tensor::<1>::zeros([cols], (&grad.device(), dtype)).into_dispatch());
+        }
         let sums = grad.clone().reshape([rows, cols]).cast(DType::F32).sum_dim(0);
         Some(sums.reshape([cols]).cast(dtype).into_dispatch())
     }

@@ -69,6 +69,20 @@ pub struct Fp8Linear {
     pub recipe: Recipe,
 }
 
+/// Joins the leading axes. Burn's `reshape` cannot, as it reads a size of 0 as "unchanged".
+fn as_matrix(tensor: &lowbit::Tensor) -> lowbit::Result<lowbit::Tensor> {
+    match tensor.shape() {
+        [_, _] => Ok(tensor.clone()),
+        _ => tensor.reshape([tensor.layout().rows(), tensor.layout().cols()]),
+    }
+}
+
+/// A matrix with the leading axes of `model`.
+fn shaped_like(matrix: &lowbit::Tensor, model: &lowbit::Tensor) -> lowbit::Result<lowbit::Tensor> {
+    let leading = &model.shape()[..model.shape().len() - 1];
+    matrix.reshape([leading, &[matrix.layout().cols()]].concat())
+}
+
 /// A matrix, quantized along its rows, and its transpose if that is wanted too.
 fn quantize(
     matrix: &lowbit::Tensor,
@@ -103,23 +117,24 @@ impl Saved {
     }
 
     /// The gradients of the input and of the weights, where each is needed.
-    fn backward(
+    fn backward<const D: usize>(
         self,
         parts: Vec<DispatchTensor>,
-        grad: &Tensor<2>,
+        grad: &Tensor<D>,
         scheme: Scheme,
         weight_type: DType,
     ) -> Result<[Option<DispatchTensor>; 2]> {
         let needed = self.0.each_ref().map(Option::is_some);
         let inputs = [vec![input("a gradient", grad)?], parts].concat();
         let outputs = bridge::run("lowbit::fp8_linear_backward", inputs, move |inputs| {
-            let grad = &inputs[0];
+            let grad = &as_matrix(&inputs[0])?;
             let to_weights = |x, columns| affine(x, columns, None, weight_type);
             match &self.unpack(&inputs[1..])? {
                 [Some(w), x] => {
                     let (rows, columns) = quantize(grad, scheme, x.is_some())?;
                     let second = x.as_ref().zip(columns.as_ref()).map(|(x, it)| to_weights(x, it));
-                    [affine(&rows, w, None, grad.dtype())].into_iter().chain(second).collect()
+                    let first = shaped_like(&affine(&rows, w, None, grad.dtype())?, &inputs[0]);
+                    [first].into_iter().chain(second).collect()
                 }
                 [None, Some(x)] => Ok(vec![to_weights(x, &grad.transpose()?.quantize(scheme)?)?]),
                 [None, None] => Ok(Vec::new()),
@@ -143,17 +158,13 @@ impl Fp8Linear {
 
     /// Takes `[..., d_input]` to `[..., d_output]`, in the input's type.
     pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>> {
-        let weight = self.weight.val();
-        let (mut dims, [k, n]) = (input.dims(), weight.dims());
-        if dims.last() != Some(&k) {
-            return Err(shape_error!(
-                "the input has shape {dims:?}, but the layer takes {k} values"
-            ));
+        let (weight, dims) = (self.weight.val(), input.dims());
+        match weight.dims() {
+            [k, _] if dims.last() == Some(&k) => self.product(input, weight),
+            [k, _] => {
+                Err(shape_error!("the input has shape {dims:?}, but the layer takes {k} values"))
+            }
         }
-        let m = dims[..D - 1].iter().product::<usize>();
-        dims[D - 1] = n;
-        let output = self.product(input.reshape(burn::tensor::Shape::new([m, k])), weight)?;
-        Ok(output.reshape(burn::tensor::Shape::new(dims)))
     }
 
     /// [`Self::try_forward`], with the signature of `Linear::forward`.
@@ -166,9 +177,9 @@ impl Fp8Linear {
         crate::error::or_panic(self.try_forward(input))
     }
 
-    fn product(&self, x: Tensor<2>, weight: Tensor<2>) -> Result<Tensor<2>> {
+    fn product<const D: usize>(&self, x: Tensor<D>, weight: Tensor<2>) -> Result<Tensor<D>> {
         let (recipe, bias) = (self.recipe, self.bias.as_ref().map(Param::val));
-        let ([m, k], [_, n]) = (x.dims(), weight.dims());
+        let (m, [k, n]) = (x.dims()[..D - 1].iter().product(), weight.dims());
         let saved = Saved([
             x.is_tracked().then(|| Packing::new(recipe.weights, &[k, n])).transpose()?,
             weight.is_tracked().then(|| Packing::new(recipe.activations, &[k, m])).transpose()?,
@@ -177,10 +188,12 @@ impl Fp8Linear {
         inputs.extend(bias.as_ref().map(|bias| input("the bias", bias)).transpose()?);
         let keep = saved.clone();
         let mut outputs = bridge::run("lowbit::fp8_linear", inputs, move |inputs| {
-            let (x, x_columns) = quantize(&inputs[0], recipe.activations, keep.0[1].is_some())?;
+            let (x, x_columns) =
+                quantize(&as_matrix(&inputs[0])?, recipe.activations, keep.0[1].is_some())?;
             let (w, w_rows) =
                 quantize(&inputs[1].transpose()?, recipe.weights, keep.0[0].is_some())?;
-            let output = affine(&x, &w, inputs.get(2), inputs[0].dtype())?;
+            let output =
+                shaped_like(&affine(&x, &w, inputs.get(2), inputs[0].dtype())?, &inputs[0])?;
             Ok([vec![output], keep.pack([w_rows, x_columns])?].concat())
         })?;
 

@@ -145,12 +145,17 @@ impl Quantized {
 
     /// The same codes and scales on another device.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
-        let global = self.global_scale().map(|global| global.to_device(device)).transpose()?;
-        Self::from_parts(
-            self.scheme,
-            &self.codes.to_device(device)?,
-            &self.scales().to_device(device)?,
-            global.as_ref(),
-        )
+        self.codes.device().wait(self.to_device_async(device))
+    }
+
+    /// [`Quantized::to_device`], without blocking.
+    pub async fn to_device_async(&self, device: &Device) -> Result<Self> {
+        let global = match self.global_scale() {
+            Some(global) => Some(global.to_device_async(device).await?),
+            None => None,
+        };
+        let codes = self.codes.to_device_async(device).await?;
+        let scales = self.scales().to_device_async(device).await?;
+        Self::from_parts(self.scheme, &codes, &scales, global.as_ref())
     }
 }

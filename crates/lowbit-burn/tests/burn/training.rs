@@ -59,6 +59,35 @@ fn frozen_weights_constant_inputs_and_checkpointing_get_only_what_they_need() {
 }
 
 #[test]
+fn an_empty_batch_gives_gradients_of_zero() {
+    for device in devices().map(Device::autodiff) {
+        let fp8 = layer(Recipe::mx(), &device);
+        let frozen =
+            QuantizedLinear::from_linear(&fp8.clone().into_linear(), Scheme::MXFP4).unwrap();
+        for dims in [[2, 0, K], [0, 0, K]] {
+            let x = Tensor::<3>::zeros(dims, &device).require_grad();
+            for y in [fp8.forward(x.clone()), frozen.forward(x.clone())] {
+                assert_eq!(y.dims(), [dims[0], 0, N]);
+                let grads = y.backward();
+                assert_eq!(x.grad(&grads).unwrap().dims(), dims);
+                assert_eq!(values(&fp8.bias.as_ref().unwrap().grad(&grads).unwrap()), [0.0; N]);
+                assert!(fp8.weight.grad(&grads).is_none_or(|dw| values(&dw) == [0.0; K * N]));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_bias_can_be_trained_alone() {
+    for device in devices().map(Device::autodiff) {
+        let mut layer = layer(Recipe::row(), &device);
+        layer.weight = layer.weight.set_require_grad(false);
+        let grads = layer.forward(random([M, K], 1, &device)).backward();
+        assert_eq!(values(&layer.bias.unwrap().grad(&grads).unwrap()), [M as f32; N]);
+    }
+}
+
+#[test]
 fn fp8_gradients_are_close_to_burns_own() {
     let device = Device::flex().autodiff();
     let (linear, x) =
