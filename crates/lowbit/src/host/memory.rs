@@ -73,7 +73,7 @@ impl Drop for Memory {
             let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
             pool.push(map);
             while pool.iter().map(|map| map.len()).sum::<usize>() > POOL_BYTES {
-                drop(pool.remove(0));
+                let _unmapped = pool.remove(0);
             }
         }
     }
