@@ -15,7 +15,15 @@ workspace=(--workspace --exclude lowbit-benches --no-default-features --features
 
 # build TARGET...: with a test among the targets, dependencies get the features that tests give them.
 build() {
-    cargo build "${workspace[@]}" --test instructions "$@"
+    cargo build "${workspace[@]}" --test launcher "$@"
+}
+
+# burn_on CHIP: the Burn plug-in's tests, with Burn's CUDA backend on a simulated chip.
+burn_on() {
+    local simulate
+    simulate=$(realpath "${CARGO_TARGET_DIR:-target}/debug/simulate")
+    LOWBIT_TEST_BURN_CUDA=1 cargo test "${workspace[@]}" --test burn \
+        --config "target.'cfg(all())'.runner = ['$simulate', '--tools', '$LOWBIT_TOOLS', '$1', '--']"
 }
 
 # once NAME COMMAND...: runs the command unless it has already succeeded with these arguments.

@@ -98,7 +98,7 @@ pub struct Options {
     /// M, N and K [default: layers of real models, at each M that has a target]
     #[arg(long, num_args = 3, value_names = ["M", "N", "K"])]
     shape: Option<Vec<usize>>,
-    /// Also use kernels that have never run on hardware
+    /// Take the fastest kernels without their self-checks
     #[arg(long)]
     unproven: bool,
     /// A cube's tile, in place of the planner's

@@ -39,14 +39,14 @@ impl Chip {
     /// The multiprocessors of a well-known card with this chip.
     pub(crate) fn multiprocessors(self) -> usize {
         match self {
-            Self::Nvidia(..80) => 40,       // T4
-            Self::Nvidia(80..89) => 108,    // A100
-            Self::Nvidia(89) => 128,        // RTX 4090
-            Self::Nvidia(90..100) => 132,   // H100 SXM
-            Self::Nvidia(100..120) => 148,  // B200
-            Self::Nvidia(120..) => 170,     // RTX 5090
-            Self::Amd(..0x1000) => 304,     // MI300X
-            Self::Amd(0x1000..) => 32,      // RX 9070 XT, in pairs of compute units
+            Self::Nvidia(..80) => 40,      // T4
+            Self::Nvidia(80..89) => 108,   // A100
+            Self::Nvidia(89) => 128,       // RTX 4090
+            Self::Nvidia(90..100) => 132,  // H100 SXM
+            Self::Nvidia(100..120) => 148, // B200
+            Self::Nvidia(120..) => 170,    // RTX 5090
+            Self::Amd(..0x1000) => 304,    // MI300X
+            Self::Amd(0x1000..) => 32,     // RX 9070 XT, in pairs of compute units
         }
     }
 

@@ -1,11 +1,11 @@
 //! What a driver keeps for its one device. Every call finishes before it returns.
 
+use crate::Chip;
 use crate::fault::Fault;
 use crate::machine::Launch;
 use crate::memory::Memory;
 use crate::ptx::{Kernel, Module};
 use crate::settings::Setup;
-use crate::Chip;
 use std::collections::HashMap;
 use std::io::Write;
 use std::sync::Arc;
@@ -74,7 +74,15 @@ impl Device {
     pub fn new(setup: Setup) -> Self {
         // Handles 0 to 2 are the default streams.
         let objects = (0..3).map(|handle| (handle, Object::Stream(None))).collect();
-        Self { setup, memory: Memory::default(), spoiled: None, objects, handles: 3, allocations: 0, launches: 0 }
+        Self {
+            setup,
+            memory: Memory::default(),
+            spoiled: None,
+            objects,
+            handles: 3,
+            allocations: 0,
+            launches: 0,
+        }
     }
 
     pub fn chip(&self) -> Chip {
@@ -103,14 +111,19 @@ impl Device {
     pub fn report(&self, finding: &str) {
         say(finding);
         let file = std::fs::File::options().append(true).create(true).open(&self.setup.findings);
-        if let Err(error) = file.and_then(|mut file| file.write_all(format!("{finding}\n").as_bytes())) {
+        if let Err(error) =
+            file.and_then(|mut file| file.write_all(format!("{finding}\n").as_bytes()))
+        {
             say(format!("cannot record it: {error}"));
         }
     }
 
     pub fn allocate(&mut self, size: usize) -> Result<u64> {
         if self.objects.values().any(|object| matches!(object, Object::Stream(Some(_)))) {
-            return Err(refuse(Error::NotWhileCapturing, "memory is allocated while a graph is captured"));
+            return Err(refuse(
+                Error::NotWhileCapturing,
+                "memory is allocated while a graph is captured",
+            ));
         } else if size == 0 {
             return Err(Error::InvalidValue);
         }
@@ -123,7 +136,8 @@ impl Device {
     /// Memory of the host's, on a page boundary. Its address is its handle.
     pub fn allocate_host(&mut self, size: usize) -> Result<usize> {
         const PAGE: usize = 4096;
-        let mut bytes: Vec<u8> = bytemuck::try_zeroed_vec(size.saturating_add(PAGE)).or(Err(Error::OutOfMemory))?;
+        let mut bytes: Vec<u8> =
+            bytemuck::try_zeroed_vec(size.saturating_add(PAGE)).or(Err(Error::OutOfMemory))?;
         let address = bytes.as_mut_ptr().expose_provenance().next_multiple_of(PAGE);
         self.objects.insert(address, Object::HostMemory(bytes));
         Ok(address)
@@ -141,7 +155,8 @@ impl Device {
                 return Err(Error::UnsupportedPtxVersion);
             }
             // PTX runs on later chips too, unless its target ends in `a`.
-            let runs = |built| built == capability || built < capability && !module.target.ends_with('a');
+            let runs =
+                |built| built == capability || built < capability && !module.target.ends_with('a');
             if !matches!(module.target.parse(), Ok(Chip::Nvidia(built)) if runs(built)) {
                 return Err(Error::NoBinaryForGpu);
             }
@@ -151,7 +166,11 @@ impl Device {
 
     pub fn function(&mut self, module: usize, name: &str) -> Result<usize> {
         // NVIDIA's kernels get 48 KiB, unless they ask for more.
-        let allowed = if matches!(self.chip(), Chip::Nvidia(_)) { 48 << 10 } else { self.chip().shared_bytes() };
+        let allowed = if matches!(self.chip(), Chip::Nvidia(_)) {
+            48 << 10
+        } else {
+            self.chip().shared_bytes()
+        };
         let Object::Module(module) = self.object(module)? else { return Err(Error::InvalidHandle) };
         let kernel = module.kernels.get(name).ok_or(Error::NotFound)?.clone();
         let dynamic = allowed.saturating_sub(kernel.static_shared);
@@ -160,7 +179,9 @@ impl Device {
 
     /// The commands that a stream has captured, if it is capturing.
     pub fn capture(&mut self, stream: usize) -> Result<&mut Option<Vec<Command>>> {
-        let Object::Stream(capture) = self.object(stream)? else { return Err(Error::InvalidHandle) };
+        let Object::Stream(capture) = self.object(stream)? else {
+            return Err(Error::InvalidHandle);
+        };
         Ok(capture)
     }
 
@@ -174,19 +195,28 @@ impl Device {
 
     /// Checks a launch against the chip's limits and the kernel's own, and submits it.
     pub fn launch(&mut self, stream: usize, launch: Launch, allowed_shared: usize) -> Result {
-        let within = |sizes: [u32; 3], limits: [u32; 3]| (0..3).all(|it| (1..=limits[it]).contains(&sizes[it]));
+        let within = |sizes: [u32; 3], limits: [u32; 3]| {
+            (0..3).all(|it| (1..=limits[it]).contains(&sizes[it]))
+        };
         let Launch { grid, block, dynamic_shared, ref kernel, .. } = launch;
         let problem = if !within(grid, self.chip().max_grid()) {
             format!("a grid of {grid:?} blocks is past the chip's limits")
-        } else if !within(block, self.chip().max_block()) || launch.threads() > kernel.max_threads.min(1024) {
+        } else if !within(block, self.chip().max_block())
+            || launch.threads() > kernel.max_threads.min(1024)
+        {
             format!("a block of {block:?} threads is past its limit of {}", kernel.max_threads)
         } else if dynamic_shared > allowed_shared {
-            format!("{dynamic_shared} bytes of shared memory are past its limit of {allowed_shared}")
+            format!(
+                "{dynamic_shared} bytes of shared memory are past its limit of {allowed_shared}"
+            )
         } else {
-            return self.submit(stream, Arc::new(move |device| {
-                device.run(&launch);
-                Ok(())
-            }));
+            return self.submit(
+                stream,
+                Arc::new(move |device| {
+                    device.run(&launch);
+                    Ok(())
+                }),
+            );
         };
         Err(refuse(Error::InvalidValue, format!("cannot launch {}: {problem}", kernel.name)))
     }
@@ -202,9 +232,17 @@ impl Device {
         let outcome = launch.run(self.setup.chip, &mut self.memory, seed, settings.counts);
         if let Some(counts) = outcome.counts {
             let blocks: u64 = launch.grid.iter().map(|&size| u64::from(size)).product();
-            say(format!("{} blocks={blocks} threads={} {counts}", launch.kernel.name, launch.threads()));
+            say(format!(
+                "{} blocks={blocks} threads={} {counts}",
+                launch.kernel.name,
+                launch.threads()
+            ));
         }
-        outcome.stall.iter().chain(outcome.result.as_ref().err()).for_each(|it| self.report(&it.to_string()));
+        outcome
+            .stall
+            .iter()
+            .chain(outcome.result.as_ref().err())
+            .for_each(|it| self.report(&it.to_string()));
         self.spoiled = outcome.result.err().map(|fault| match fault {
             Fault::OutOfBounds(_) => Error::IllegalAddress,
             Fault::Misaligned(_) => Error::MisalignedAddress,

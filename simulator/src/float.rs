@@ -51,8 +51,6 @@ impl Float {
     pub const F32: Self = Self::new(8, 23, Specials::Ieee);
     /// An f32 less its low 13 bits.
     pub const TF32: Self = Self::new(8, 10, Specials::Ieee);
-    /// What the FP8 tensor cores of Ada and Hopper keep of a sum: an f32 less its low 10 bits.
-    pub const SHORT_SUM: Self = Self::new(8, 13, Specials::Ieee);
     pub const F16: Self = Self::new(5, 10, Specials::Ieee);
     pub const BF16: Self = Self::new(8, 7, Specials::Ieee);
     pub const E4M3: Self = Self::new(4, 3, Specials::TopIsNan);
@@ -89,7 +87,7 @@ impl Float {
         (1 + self.exponent_bits + self.mantissa_bits).next_power_of_two()
     }
 
-    /// The unused bits below a format that is kept in an f32.
+    /// The unused bits below TF32, which is kept in an f32.
     fn padding(self) -> u32 {
         if self.width() == 32 { 23 - self.mantissa_bits } else { 0 }
     }
@@ -180,7 +178,8 @@ mod tests {
         for _ in 0..200_000 {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             // Exponents from below f32's subnormals to above its largest value.
-            let value = f64::from_bits((state & 0x800F_FFFF_FFFF_FFFF) | (860 + (state >> 52) % 300) << 52);
+            let value =
+                f64::from_bits((state & 0x800F_FFFF_FFFF_FFFF) | (860 + (state >> 52) % 300) << 52);
             let bits = Float::F32.bits(value, Rounding::NearestEven, false);
             assert_eq!(bits, u64::from((value as f32).to_bits()), "{value:e}");
         }

@@ -25,6 +25,8 @@ mod ptx;
 mod settings;
 mod simulation;
 mod tensor_map;
+#[cfg(test)]
+mod tests;
 
 pub use chip::{Chip, UnknownChip};
 pub use settings::Settings;

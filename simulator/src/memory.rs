@@ -58,14 +58,19 @@ impl Memory {
     #[inline]
     pub fn read(&self, address: u64, into: &mut [u8]) -> Result {
         let (number, range) = self.locate(address, into.len())?;
-        into.iter_mut().zip(&self.allocations[number][range]).for_each(|(to, from)| *to = from ^ POISON);
+        into.iter_mut()
+            .zip(&self.allocations[number][range])
+            .for_each(|(to, from)| *to = from ^ POISON);
         Ok(())
     }
 
     #[inline]
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result {
         let (number, range) = self.locate(address, bytes.len())?;
-        self.allocations[number][range].iter_mut().zip(bytes).for_each(|(to, from)| *to = from ^ POISON);
+        self.allocations[number][range]
+            .iter_mut()
+            .zip(bytes)
+            .for_each(|(to, from)| *to = from ^ POISON);
         Ok(())
     }
 }

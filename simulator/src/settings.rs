@@ -28,7 +28,8 @@ pub struct Settings {
 }
 
 fn replacement(text: &str) -> Result<(String, String), &'static str> {
-    let (old, new) = text.split_once("=>").filter(|it| !it.0.is_empty()).ok_or("expected OLD=>NEW")?;
+    let (old, new) =
+        text.split_once("=>").filter(|it| !it.0.is_empty()).ok_or("expected OLD=>NEW")?;
     Ok((old.into(), new.into()))
 }
 

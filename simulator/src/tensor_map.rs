@@ -48,13 +48,20 @@ impl TensorMap {
                 "strides must be multiples of 16 bytes, under 2^40",
             ),
             (
-                (1..sizes.len()).all(|axis| strides[axis] >= strides[axis - 1].saturating_mul(sizes[axis - 1])),
+                (1..sizes.len())
+                    .all(|axis| strides[axis] >= strides[axis - 1].saturating_mul(sizes[axis - 1])),
                 "each stride must span the axis inside it",
             ),
-            (tile.iter().all(|size| (1..=256).contains(size)), "a tile's sizes must be from 1 to 256"),
+            (
+                tile.iter().all(|size| (1..=256).contains(size)),
+                "a tile's sizes must be from 1 to 256",
+            ),
             (row_bytes.is_multiple_of(16), "a tile's rows must be multiples of 16 bytes"),
             (swizzle == 16 || row_bytes <= swizzle.into(), "a tile's rows must fit the swizzle"),
-            (swizzle == 16 || row_bytes >= swizzle.into(), "rows under the swizzle's span are not simulated"),
+            (
+                swizzle == 16 || row_bytes >= swizzle.into(),
+                "rows under the swizzle's span are not simulated",
+            ),
         ];
         if let Some((_, rule)) = rules.iter().find(|(holds, _)| !holds) {
             return Err(rule);

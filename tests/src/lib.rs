@@ -1,6 +1,9 @@
-//! The vendors' compilers and disassemblers, for tests that read machine code.
+//! What the cross-vendor tests share: tools, processes, checks, and the vendors' compilers.
 
+mod checks;
 mod rtc;
+
+pub use checks::{conform, replay_a_graph};
 
 use lowbit::{Language, Target};
 use std::path::{Path, PathBuf};
@@ -20,19 +23,26 @@ pub fn tool(relative: &str) -> PathBuf {
 /// Runs `body` in a new process of the current test. A process compiles its shaders on one thread,
 /// chooses its Vulkan driver once, and has one count of its memory.
 pub fn in_own_process(environment: &[(&str, PathBuf)], body: impl FnOnce()) {
+    in_process(|command| command.envs(environment.iter().cloned()), body);
+}
+
+/// [`in_own_process`], with any preparation. Gives true in the process that started the other.
+pub fn in_process(prepare: impl FnOnce(&mut Command) -> &mut Command, body: impl FnOnce()) -> bool {
     const INSIDE: &str = "LOWBIT_TEST_PROCESS";
     if std::env::var_os(INSIDE).is_some() {
-        return body();
+        body();
+        return false;
     }
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", std::thread::current().name().unwrap()]).env(INSIDE, "1");
-    let output = command.envs(environment.iter().cloned()).output().unwrap();
+    let output = prepare(&mut command).output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(
         output.status.success() && report.contains("1 passed"),
         "{report}{}",
         String::from_utf8_lossy(&output.stderr)
     );
+    true
 }
 
 fn output_of(command: &mut Command) -> String {

@@ -1,52 +1,44 @@
-//! The conformance cases, on the host, on every device, and through the model of each chip.
+//! The conformance cases on the host and on every device, and a part of them through each chip's
+//! model. `scripts/sweep` runs them all through the models.
 
-use lowbit::cubecl::future::block_on;
-use lowbit::{Device, DeviceKind, Target, Tuning};
-use lowbit_conformance::Verdict;
-use lowbit_tests::{in_own_process, tool};
-
-/// Runs the cases whose name contains one of `parts`, and reports every failure.
-fn conform(device: &Device, parts: &[&str]) {
-    let mut cases = lowbit_conformance::cases();
-    cases.retain(|case| parts.iter().any(|part| case.name.contains(part)));
-    assert!(!cases.is_empty());
-    let verdicts: Vec<_> = cases.iter().map(|case| block_on(case.judge(device))).collect();
-    let failure = |it: &Verdict| Some(format!("{}: {}", it.name, it.failure.as_ref()?));
-    let failures: Vec<_> = verdicts.iter().filter_map(failure).collect();
-    assert!(failures.is_empty(), "on {device}:\n{}", failures.join("\n"));
-    if parts == ALL {
-        let digests = verdicts.iter().filter_map(|it| it.digest.as_ref());
-        let all = digests
-            .fold(0, |all, digest| u64::from_str_radix(digest, 16).unwrap().wrapping_add(all));
-        assert_eq!(format!("{all:016x}"), DIGESTS, "on {device}");
-    }
-}
-
-/// What every device's digests add up to. Users' stored reports hold them, so only adding a case may
-/// change it.
-const DIGESTS: &str = "10734495692fe266";
-const ALL: &[&str] = &[""];
+use lowbit::{Device, DeviceKind, Target};
+use lowbit_tests::{conform, in_own_process, tool};
 
 fn conform_model(target: Target, parts: &[&str]) {
     in_own_process(&[], || {
-        conform(&Device::parse("wgpu").unwrap().modelling(target).unwrap(), parts)
+        drop(conform(&Device::parse("wgpu").unwrap().modelling(target).unwrap(), parts))
     });
 }
 
 #[test]
-fn the_host_conforms() {
-    conform(&Device::host(), ALL);
+fn the_host_conforms_and_each_digest_is_pinned() {
+    let verdicts = conform(&Device::host(), &[""]);
+    let cases = lowbit_conformance::cases();
+    let unpinned = cases.iter().zip(verdicts).filter(|(case, _)| case.expected_digest().is_none());
+    let lines: String =
+        unpinned.filter_map(|(_, it)| Some(format!("{} {}\n", it.digest?, it.name))).collect();
+    assert!(lines.is_empty(), "add these to lowbit-conformance's digests.txt:\n{lines}");
 }
 
-#[test]
-fn every_device_conforms_natively() {
+fn conform_natively(parts: &[&str]) {
     in_own_process(&[], || {
         Device::parse("wgpu").unwrap();
         let devices = Device::all().into_iter().map(Result::unwrap);
         devices
             .filter(|device| device.info().kind != DeviceKind::Host)
-            .for_each(|device| conform(&device, ALL));
+            .for_each(|device| drop(conform(&device, parts)));
     });
+}
+
+#[test]
+fn every_device_converts_natively() {
+    conform_natively(&["fault/", "cast/", "quantize/", "limit/"]);
+}
+
+/// WGSL has no kernel of its own for tall products, so a few of those cases are enough.
+#[test]
+fn every_device_multiplies_natively() {
+    conform_natively(&["matmul/", "tall/a long K", "tall/more tiles", "tall/ten rows"]);
 }
 
 #[test]
@@ -73,52 +65,43 @@ fn a_driver_that_flushes_subnormals_gives_the_same_bytes() {
     );
 }
 
+/// These are the kernels of real WebGPU adapters, which no simulated chip runs.
 #[test]
-fn the_model_of_sm_89_conforms() {
-    conform_model(Target::SM_89, ALL);
+fn the_kernels_of_a_webgpu_gpu_conform_within_the_default_limits() {
+    conform_model(Target::WGSL, &["fault/", "matmul/", "limit/", " across", "tall/a long K"]);
 }
 
 #[test]
-fn the_model_of_gfx942_conforms() {
-    conform_model(Target::GFX942, ALL);
-}
-
-#[test]
-fn the_model_of_gfx1201_conforms() {
-    conform_model(Target::GFX1201, ALL);
-}
-
-/// Its casts and quantization are those that the models above use for FP6 and FP4.
-#[test]
-fn the_products_of_a_webgpu_gpu_conform_within_the_default_limits() {
-    conform_model(Target::WGSL, &["fault/", "matmul/", "limit/"]);
-}
-
-#[test]
-fn the_warp_specialised_products_of_sm_90a_conform() {
+fn the_models_of_nvidias_chips_conform() {
     in_own_process(&[], || {
-        let model = Device::parse("wgpu").unwrap().modelling(Target::SM_90A).unwrap();
+        let model = |target| Device::parse("wgpu").unwrap().modelling(target).unwrap();
+        conform(&model(Target::SM_80), &["e4m3 by e4m3 is exact"]);
         conform(
-            &model.with_tuning(Tuning { unproven: true, ..Tuning::default() }),
-            &["matmul/", "limit/"],
+            &model(Target::SM_89),
+            &["fault/short", "midpoints of e4m3", "matmul/bf16 by mxfp4"],
+        );
+        conform(&model(Target::SM_90A), &["tall/fp8-row by fp8-row"]);
+        conform(
+            &model(Target::SM_120A),
+            &["every code of e2m", "midpoints of e2m", "mxfp4 across"],
         );
     });
 }
 
 #[test]
-fn what_sm_80_does_differently_conforms() {
-    conform_model(Target::SM_80, &["matmul/every code", "matmul/e4m3 by", "matmul/fp8-group by"]);
+fn the_models_of_amds_chips_conform() {
+    in_own_process(&[], || {
+        let model = |target| Device::parse("wgpu").unwrap().modelling(target).unwrap();
+        conform(&model(Target::GFX942), &["fault/FNUZ", "e4m3 by e4m3 is exact"]);
+        conform(&model(Target::GFX1201), &["midpoints of e5m2", "matmul/bf16 by nvfp4"]);
+    });
 }
 
-const SUB_BYTE: &[&str] =
-    &["of e2m", "of e3m2", "to e2m", "to e3m2", "quantize/mxfp4 across", "matmul/bf16 by mxfp"];
-
-#[test]
-fn the_fp4_and_fp6_conversions_of_sm_120a_conform() {
-    conform_model(Target::SM_120A, SUB_BYTE);
-}
-
+/// CubeCL's HIP runtime refuses this chip, so only its model can run it.
 #[test]
 fn the_fp4_and_fp6_conversions_of_gfx950_conform() {
-    conform_model(Target::GFX950, SUB_BYTE);
+    conform_model(
+        Target::GFX950,
+        &["of e2m", "of e3m2", "f16 to e2m", "f16 to e3m2", "mxfp4 across", "matmul/bf16 by mxfp"],
+    );
 }

@@ -1,6 +1,6 @@
 //! The emitted source, through the vendors' real compilers: the expected instructions, no spills.
 
-use lowbit::{DType, Device, Matmul, Operand, Quantize, Scheme, Target, Tensor, Tuning};
+use lowbit::{DType, Device, Matmul, Operand, Quantize, Scheme, Target, Tensor};
 use lowbit_tests::MachineCode;
 
 const SIDE: usize = 8192;
@@ -75,6 +75,53 @@ fn the_other_kind_of_fp8_never_meets_a_chips_conversions() {
     }
 }
 
+/// An `fma` that adds 0 would turn -0 into 0.
+#[test]
+fn amds_narrowing_to_f16_is_never_fused_with_a_product() {
+    for target in [Target::GFX942, Target::GFX1201] {
+        for from in [DType::E2M1, DType::E2M3, DType::E3M2] {
+            let code = &compile(target, square(from), |codes| codes.cast(DType::F16))[0];
+            assert_eq!(code.count("v_fma_mix"), 0, "{from} on {target}");
+        }
+    }
+}
+
+#[test]
+fn gfx950s_fp6_conversions_never_write_over_a_source() {
+    let registers = |operand: &str| {
+        let (first, last) = operand.split_once("v[")?.1.trim_end_matches(']').split_once(':')?;
+        Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
+    };
+    let codes = compile(Target::GFX950, square(DType::F32), |values| {
+        values.quantize(Scheme::MXFP6)?;
+        values.cast(DType::E2M3)?.cast(DType::F32)
+    });
+    for code in codes {
+        let conversions: Vec<_> = code
+            .instructions
+            .iter()
+            .filter(|it| it.contains("f6_") || it.contains("fp6"))
+            .collect();
+        assert!(!conversions.is_empty());
+        for instruction in conversions {
+            let operands: Vec<_> = instruction.split(',').filter_map(registers).collect();
+            let (result, sources) = operands.split_first().unwrap();
+            let apart = |it: &std::ops::RangeInclusive<usize>| {
+                it.end() < result.start() || result.end() < it.start()
+            };
+            assert!(!sources.is_empty() && sources.iter().all(apart), "{instruction}");
+        }
+    }
+}
+
+#[test]
+fn nvidias_shuffles_name_every_lane() {
+    let device = Device::offline(Target::SM_89);
+    device.zeros(DType::F32, [1000, 1001]).unwrap().quantize(Scheme::FP8_ROW).unwrap();
+    let text = &device.take_sources()[0].text;
+    assert!(text.contains("__shfl_xor_sync(0xFFFFFFFFu") && !text.contains("__activemask"));
+}
+
 /// The product's kernel, for activations that are a type's or a scheme's name.
 fn product(target: Target, m: usize, x: &str, w: Scheme) -> MachineCode {
     let prepare = |device: &Device| {
@@ -110,8 +157,8 @@ fn nvidias_products_use_tensor_cores_and_an_asynchronous_pipeline() {
         (Target::SM_120A, SIDE, "fp8-row", row(DType::E5M2), "QMMA.16832.F32.E5M2.E5M2"),
         (Target::SM_80, SIDE, "fp8-row", Scheme::FP8_ROW, "HMMA.16816.F32"),
         (Target::SM_80, SIDE, "f16", Scheme::MXFP6, "HMMA.16816.F32.BF16"),
-        (Target::SM_90A, SIDE, "fp8-row", Scheme::FP8_ROW, "HMMA.16816.F32"),
-        (Target::SM_90A, SIDE, "fp8-group", Scheme::FP8_BLOCK, "HMMA.16816.F32"),
+        (Target::SM_90A, 64, "fp8-row", Scheme::FP8_ROW, "HMMA.16816.F32"),
+        (Target::SM_90A, SIDE, "fp8-group", Scheme::FP8_GROUP, "HMMA.16816.F32"),
         (Target::SM_90A, SIDE, "mxfp4", Scheme::MXFP4, "HMMA.16816.F32.BF16"),
         (Target::SM_90A, 1, "bf16", Scheme::FP8_ROW, "HMMA.16816.F32.BF16"),
         (Target::SM_90A, 16, "bf16", Scheme::NVFP4, "HMMA.16816.F32.BF16"),
@@ -142,8 +189,7 @@ fn hoppers_warp_specialised_products_use_warpgroups_and_the_copy_engine() {
     ];
     for (x_scheme, scheme, options, instruction) in cases {
         let prepare = |device: &Device| {
-            let device = device.with_tuning(Tuning { unproven: true, ..Tuning::default() });
-            let x = square(DType::BF16)(&device)?;
+            let x = square(DType::BF16)(device)?;
             let w = device.zeros(DType::BF16, [4, SIDE, SIDE])?.quantize(scheme)?;
             Ok((
                 x_scheme.map(|scheme| x.quantize(scheme)).transpose()?,
@@ -162,7 +208,7 @@ fn hoppers_warp_specialised_products_use_warpgroups_and_the_copy_engine() {
         });
         expect(
             &codes[0],
-            &[instruction, "UTMALDG.2D", "USETMAXREG.TRY_ALLOC", "USETMAXREG.DEALLOC"],
+            &[instruction, "UTMALDG.2D", "USETMAXREG.TRY_ALLOC", "USETMAXREG.DEALLOC", "BPT.TRAP"],
             scheme.to_string(),
         );
         // With fewer registers at launch, the consumers would wait for theirs for ever.

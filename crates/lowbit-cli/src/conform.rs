@@ -19,14 +19,25 @@ pub struct Options {
     /// Also cast all 2^32 values of f32 to each format; takes minutes
     #[arg(long)]
     full: bool,
-    /// Run only the cases whose name contains this
+    /// Run only the cases whose name contains this; can be repeated
     #[arg(long, value_name = "TEXT")]
-    only: Option<String>,
+    only: Vec<String>,
+    /// Run only every Nth of those cases, from the Ith on, so that N processes can share them
+    #[arg(long, value_name = "I/N", value_parser = shard)]
+    shard: Option<(usize, usize)>,
     /// Also compare exact results with a report that `conform --json` wrote on another machine
     #[arg(long, value_name = "FILE")]
     against: Option<PathBuf>,
     #[command(flatten)]
     common: Common,
+}
+
+fn shard(text: &str) -> Result<(usize, usize), &'static str> {
+    let numbers =
+        text.split_once('/').and_then(|(own, all)| own.parse().ok().zip(all.parse().ok()));
+    numbers
+        .filter(|&(own, all)| (1..=all).contains(&own))
+        .ok_or("expected I/N with I from 1 to N, as in 2/8")
 }
 
 #[derive(Serialize)]
@@ -87,12 +98,16 @@ pub fn run(options: &Options) -> Result {
     if options.full {
         cases.extend(lowbit_conformance::exhaustive_cases());
     }
-    if let Some(text) = &options.only {
-        cases.retain(|case| case.name.contains(text));
-        if cases.is_empty() {
-            return Err(format!("no case has {text:?} in its name").into());
-        }
+    if let Some(text) =
+        options.only.iter().find(|&text| !cases.iter().any(|case| case.name.contains(text)))
+    {
+        return Err(format!("no case has {text:?} in its name").into());
     }
+    cases.retain(|case| {
+        options.only.is_empty() || options.only.iter().any(|text| case.name.contains(text))
+    });
+    let (own, all) = options.shard.unwrap_or((1, 1));
+    let cases: Vec<_> = cases.into_iter().skip(own - 1).step_by(all).collect();
 
     let other = options.against.as_deref().map(read).transpose()?;
     if let Some(other) = &other

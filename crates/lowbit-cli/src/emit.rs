@@ -40,7 +40,7 @@ pub struct Options {
     /// The product's shape; the other kernels take an N×K tensor
     #[arg(long, value_name = "MxNxK", default_value = "4096x4096x4096")]
     shape: Shape,
-    /// Also use kernels that have never run on hardware: wgmma on sm_90a
+    /// Makes no difference here: with no device there are no self-checks to skip
     #[arg(long)]
     unproven: bool,
     /// Where the operation runs several kernels, which one, from 1 [default: the main one]

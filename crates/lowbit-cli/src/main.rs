@@ -55,7 +55,7 @@ struct Common {
     /// host, cuda, hip or wgpu, with an optional index as in cuda:1 [default: LOWBIT_DEVICE, else the host to convert files and the best there is for the rest]
     #[arg(long)]
     device: Option<String>,
-    /// Also use kernels that have never run on hardware, and could hang it: wgmma on sm_90a
+    /// Take the fastest kernels without their self-checks, to see what they do where those fail
     #[arg(long)]
     unproven: bool,
     /// Print the report as JSON

@@ -262,7 +262,17 @@ fn conform_reports_its_cases() {
     let report = report(Path::new("."), "conform --as gfx942 --only fault/FNUZ");
     assert_eq!((&report["device"]["target"], &report["failed"]), (&json!("gfx942"), &json!(0)));
     assert!(report["passed"].as_u64().unwrap() == 2);
-    fails(Path::new("."), "conform --only nothing-like-this", "no case");
+    fails(Path::new("."), "conform --only fault/ --only nothing-like-this", "no case");
+
+    let names = |shard: &str| {
+        let arguments =
+            format!("conform --device host --only fault/FNUZ --only fault/zero --shard {shard}");
+        let cases = self::report(Path::new("."), &arguments)["cases"].as_array().unwrap().clone();
+        cases.iter().map(|case| case["name"].to_string()).collect::<Vec<_>>()
+    };
+    let (all, shares) = (names("1/1"), [names("1/2"), names("2/2")]);
+    assert_eq!(shares, [vec![all[0].clone(), all[2].clone()], vec![all[1].clone()]]);
+    fails(Path::new("."), "conform --shard 3/2", "expected I/N");
 }
 
 #[test]

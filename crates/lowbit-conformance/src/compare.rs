@@ -2,7 +2,7 @@
 
 use crate::check::{Failure, Outcome, ensure};
 use crate::random::Random;
-use crate::reference::{Product, error_bound};
+use crate::reference::{Product, error_bound, may_be_short};
 use lowbit::{Block, DType, Device, Matmul, Operand, Scale, Scheme, Target, Tensor};
 use serde::Serialize;
 use std::str::FromStr;
@@ -182,8 +182,14 @@ impl Layer {
         let matmul = Matmul::new(x_quantized.as_ref().map_or((&plain).into(), Operand::from), w);
         let (path, product) = (matmul.path()?, floats(&matmul.run()?).await?);
         let name = scheme.map_or(self.weights.dtype().to_string(), |scheme| scheme.to_string());
+        let held = |quantized: Option<Scheme>, plain: &Tensor| {
+            (quantized.map_or(plain.dtype(), Scheme::element), quantized)
+        };
+        let operands =
+            [held(x_quantized.as_ref().map(|x| x.scheme()), &plain), held(scheme, &self.weights)];
+        let short_accumulator = may_be_short(device, self.x.shape()[0], operands);
         ensure!(
-            self.agrees(&product, &floats(&plain).await?, &w_values, path.short_accumulator),
+            self.agrees(&product, &floats(&plain).await?, &w_values, short_accumulator),
             "the {name} product on {device} ({path}) is wrong; `lowbit conform` may say why"
         );
 

@@ -11,6 +11,7 @@
 mod cases;
 mod check;
 pub mod compare;
+mod products;
 mod random;
 pub mod reference;
 mod report;
@@ -38,15 +39,29 @@ pub struct Case {
 }
 
 impl Case {
-    /// Runs it, with outputs poisoned first. A native path that gives way to software fails.
+    /// The digest that every device must give, for a usual case that has exact results.
+    pub fn expected_digest(&self) -> Option<&'static str> {
+        // Users' stored reports hold these, so a line may be added but never changed.
+        let mut lines = include_str!("digests.txt").lines().filter_map(|line| line.split_once(' '));
+        lines.find(|(_, name)| *name == self.name).map(|(digest, _)| digest)
+    }
+
+    /// Runs it, with outputs poisoned first. It also fails if a kernel fails its self-check, or if its
+    /// digest is not the expected one.
     pub async fn judge(&self, device: &Device) -> Verdict {
         let (start, before) = (web_time::Instant::now(), device.fallbacks());
         let (outcome, trace) = trace::traced((self.body)(&poisoned(device))).await;
         let fallback = device.fallbacks().into_iter().find(|fallback| !before.contains(fallback));
+        let digest = trace.digest.map(|digest| format!("{digest:016x}"));
+        let unexpected =
+            self.expected_digest().filter(|&expected| digest.as_deref() != Some(expected));
+        let unexpected = unexpected.map(|expected| {
+            format!("its digest is {}, not {expected}", digest.as_deref().unwrap_or("missing"))
+        });
         Verdict {
             name: self.name.clone(),
-            failure: outcome.err().map(|failure| failure.0).or(fallback),
-            digest: trace.digest.map(|digest| format!("{digest:016x}")),
+            failure: outcome.err().map(|failure| failure.0).or(fallback).or(unexpected),
+            digest,
             paths: trace.paths.into_iter().collect(),
             seconds: start.elapsed().as_secs_f64(),
         }
@@ -84,6 +99,7 @@ pub fn cases() -> Vec<Case> {
         cases::cast::add,
         cases::quantize::add,
         cases::matmul::add,
+        cases::tall::add,
         cases::limits::add,
     ] {
         add(&mut suite);

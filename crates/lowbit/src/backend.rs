@@ -5,7 +5,7 @@
 use crate::{Result, Tensor};
 use lowbit_formats::{Block, DType, Global, Overflow, Scheme};
 use lowbit_kernels::isa::Target;
-use std::{any::Any, fmt, future::ready, pin::Pin, sync::Arc};
+use std::{any::Any, fmt, future::ready, pin::Pin, sync::Arc, sync::Weak};
 
 /// A result that the device has yet to give.
 pub type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
@@ -76,6 +76,11 @@ impl Buffer {
     /// The backend's own handle, if it is a `T`.
     pub fn memory<T: Any>(&self) -> Option<&T> {
         self.memory.downcast_ref()
+    }
+
+    /// The backend's own handle, in a form that does not keep the memory allocated.
+    pub(crate) fn downgrade(&self) -> Weak<dyn Any + Send + Sync> {
+        Arc::downgrade(&self.memory)
     }
 
     /// The size in bytes.

@@ -157,6 +157,7 @@ pub struct Fusion<'a, E> {
     work: QuantizeWork<'a>,
     codes: Buffer,
     scales: Buffer,
+    target: Target,
     element: PhantomData<E>,
 }
 
@@ -172,7 +173,10 @@ impl<'a, E: Element> Fusion<'a, E> {
                 like.shape()
             ));
         }
-        let tiling = Tiling::new(launcher.gpu, &work);
+        // The kernel is the caller's, so the host cannot take over from it.
+        let proven = launcher.gpu.quantize_target(&work)?;
+        let target = proven.unwrap_or(launcher.gpu.target.without_conversions());
+        let tiling = Tiling::new(launcher.gpu, &work, target);
         if !tiling.holds_blocks() || scheme.global().is_some() {
             let longest = tiling.shape.cols() / row_alignment(E::DTYPE) * row_alignment(E::DTYPE);
             let why = match scheme.block() {
@@ -182,11 +186,11 @@ impl<'a, E: Element> Fusion<'a, E> {
             return Err(Error::Scales(format!("{scheme} cannot be written in one pass: {why}")));
         }
         let (codes, scales) = (tiling.new_codes()?, tiling.new_scales()?);
-        Ok(Self { launcher, work, codes, scales, element: PhantomData })
+        Ok(Self { launcher, work, codes, scales, target, element: PhantomData })
     }
 
     fn tiling(&self) -> Tiling<'_> {
-        Tiling::new(self.launcher.gpu, &self.work)
+        Tiling::new(self.launcher.gpu, &self.work, self.target)
     }
 
     /// The cubes that cover the tensor.

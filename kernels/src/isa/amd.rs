@@ -52,8 +52,11 @@ pub(super) fn encode_pair(format: Format) -> String {
     match format.bits() {
         4 => format!("__builtin_amdgcn_{}(0, @0@, @1@, 1.0f, 0)", narrowing(format)),
         8 => format!("__builtin_amdgcn_{}(@0@, @1@, 0, false)", narrowing(format)),
+        // Without the empty `asm`, LLVM fuses an earlier product with the narrowing, into an `fma`
+        // that adds 0. That turns -0 into 0.
         _ => format!(
-            "[&] {{ typedef {} H; return __builtin_bit_cast(uint32_t, H{{(_Float16)@0@, (_Float16)@1@}}); }}()",
+            "[&] {{ typedef {} H; float a = @0@, b = @1@; asm(\"\" : \"+v\"(a), \"+v\"(b)); \
+             return __builtin_bit_cast(uint32_t, H{{(_Float16)a, (_Float16)b}}); }}()",
             vector("_Float16", 2),
         ),
     }
@@ -74,6 +77,13 @@ pub(super) fn decode_pair(format: Format, index: usize) -> String {
     )
 }
 
+/// Keeps sources alive until the result `d` exists. The FP6 conversions take several passes, so their
+/// result must not share registers with a source, and LLVM does not know that.
+fn outliving(sources: &[&str]) -> String {
+    let sources: Vec<_> = sources.iter().map(|name| format!("\"v\"({name})")).collect();
+    format!("asm(\"\" : \"+v\"(d) : {});", sources.join(", "))
+}
+
 /// Sixteen f32 values as three words of FP6, in a `Vector` of four. The instruction interleaves
 /// two sources of sixteen, so each gets every other value and is half used.
 pub(super) fn encode_sixes(format: Format) -> String {
@@ -81,11 +91,12 @@ pub(super) fn encode_sixes(format: Format) -> String {
         (0..8).map(|i| format!("@{}@", first + 2 * i)).collect::<Vec<_>>().join(", ")
     };
     format!(
-        "[&] {{ typedef {} V; auto d = __builtin_amdgcn_{}(V{{{}}}, V{{{}}}, 1.0f); {} }}()",
+        "[&] {{ typedef {} V; V a{{{}}}, b{{{}}}; auto d = __builtin_amdgcn_{}(a, b, 1.0f); {} {} }}()",
         vector("float", 16),
-        narrowing(format),
         source(0),
         source(1),
+        narrowing(format),
+        outliving(&["a", "b"]),
         result("uint32_t", 4),
     )
 }
@@ -93,10 +104,11 @@ pub(super) fn encode_sixes(format: Format) -> String {
 /// Three words of FP6 as a `Vector` of sixteen f32 values.
 pub(super) fn decode_sixes(format: Format) -> String {
     format!(
-        "[&] {{ typedef {} V; auto d = __builtin_amdgcn_cvt_scalef32_pk32_f32_{}(V{{{}}}, 1.0f); {} }}()",
+        "[&] {{ typedef {} V; V a{{{}}}; auto d = __builtin_amdgcn_cvt_scalef32_pk32_f32_{}(a, 1.0f); {} {} }}()",
         vector("uint32_t", 6),
-        type_name(format),
         operands(0, 3),
+        type_name(format),
+        outliving(&["a"]),
         result("float", 16),
     )
 }

@@ -1,14 +1,16 @@
-//! Hopper's barriers in shared memory, which count arrivals and bytes.
-//!
-//! The model keeps the same counts, so that a wait which would hang the chip shows up in a test.
+//! Hopper's barriers in shared memory, which count arrivals and bytes. They have no software body:
+//! the simulator runs them.
 
-use super::tma::address;
-use super::{Target, native, ptx};
+use super::{native, ptx};
 use crate::Words;
 use cubecl::prelude::*;
 
 /// The size of a barrier.
 pub const BARRIER_BYTES: usize = 8;
+/// The clock cycles after which a wait gives up: about two seconds. A sound one takes microseconds.
+const TIME_LIMIT: u32 = 0xF000_0000;
+/// The most that one attempt counts towards that, so that being preempted is not taken for a hang.
+const LONGEST_ATTEMPT: u32 = 1 << 20;
 
 /// What a unit can do to a barrier, with one number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,59 +21,56 @@ pub enum Signal {
     ArriveExpecting,
     /// Arrives this many times.
     Arrive,
-    /// This many bytes have landed. Only the model says so: on the chip, the copy engine does.
-    Landed,
 }
 
-/// Signals the barrier `offset` bytes into `shared`, from the units for which `acts` holds. In the
-/// model every unit must call it, and at most one of each wave may act on any one barrier.
+/// Signals the barrier at an address in shared memory.
 #[cube]
-pub fn signal(
-    #[comptime] what: Signal,
-    shared: &mut Words,
-    offset: usize,
-    number: u32,
-    acts: bool,
-    #[comptime] target: Target,
-) {
-    if target.is_native() {
-        if acts {
-            native::run_on(comptime![ptx::signal(what)], address(&*shared, offset, target), number);
+pub fn signal(#[comptime] what: Signal, barrier: u32, number: u32) {
+    native::run_on(comptime![ptx::signal(what)], barrier, number);
+}
+
+/// What happens when a wait runs out of time. It is chosen at run time, so that a self-check runs
+/// the very machine code that later launches do.
+#[derive(CubeType, CubeLaunch)]
+pub struct Watchdog {
+    /// With 0 the kernel traps, which ends the CUDA context. With 1 it sets `flag` and goes on.
+    survives: u32,
+    flag: Words,
+}
+
+/// Waits until the phase of this parity is complete. Gives false if it ran out of time.
+#[cube]
+pub fn wait(barrier: u32, parity: u32, watchdog: &mut Watchdog) -> bool {
+    let mut complete = try_wait(barrier, parity);
+    if !complete {
+        let mut waited = 0u32;
+        let mut before = clock();
+        while !complete && waited < TIME_LIMIT {
+            complete = try_wait(barrier, parity);
+            let now = clock();
+            waited += u32::min(now - before, LONGEST_ATTEMPT);
+            before = now;
         }
-    } else {
-        for first in range_stepped(0, CUBE_DIM, 32) {
-            sync_cube();
-            if acts && UNIT_POS / 32 * 32 == first {
-                count(what, shared, offset / 4, number);
+        if !complete {
+            if watchdog.survives == 0 {
+                native::run(ptx::TRAP.to_owned());
             }
+            watchdog.flag.set(0usize, 1u32);
         }
-        sync_cube();
     }
+    complete
 }
 
-/// The first word is the phase, the arrivals of each phase, and those to come, a byte each. The
-/// second is the bytes to come.
+/// One attempt, in which the chip may suspend the unit for a short while.
 #[cube]
-fn count(#[comptime] what: Signal, shared: &mut Words, word: usize, number: u32) {
-    let (state, bytes) = match what {
-        Signal::Init => ((number << 8) | (number << 16), 0u32.runtime()),
-        Signal::ArriveExpecting => (shared.get(word) - (1u32 << 16), shared.get(word + 1) + number),
-        Signal::Arrive => (shared.get(word) - (number << 16), shared.get(word + 1)),
-        Signal::Landed => (shared.get(word), shared.get(word + 1) - number),
-    };
-    let next_phase = (state ^ 1) | ((state & 0xFF00) << 8);
-    shared.set(word, select(state >> 16 == 0 && bytes == 0, next_phase, state));
-    shared.set(word + 1, bytes);
+fn try_wait(barrier: u32, parity: u32) -> bool {
+    let mut operands = Sequence::<u32>::new();
+    operands.push(barrier);
+    operands.push(parity);
+    native::poll(ptx::TRY_WAIT.to_owned(), &operands) != 0
 }
 
-/// Waits until the phase of this parity is complete. The model cannot wait, and gives false where
-/// the chip would.
 #[cube]
-pub fn wait(shared: &Words, offset: usize, parity: u32, #[comptime] target: Target) -> bool {
-    if target.is_native() {
-        native::run_on(ptx::WAIT_FOR_PHASE.to_owned(), address(shared, offset, target), parity);
-        true.runtime()
-    } else {
-        (shared.get(offset / 4) & 1) != parity
-    }
+fn clock() -> u32 {
+    native::poll(ptx::CLOCK.to_owned(), &Sequence::<u32>::new())
 }

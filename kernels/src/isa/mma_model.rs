@@ -78,7 +78,7 @@ fn truncate(value: f32, top: u32) -> f32 {
 
 /// `before` plus the dot product of two rows of `words` words, as one instruction adds them.
 #[cube]
-pub(super) fn dot(
+fn dot(
     before: f32,
     a: &Array<u32>,
     b: &Array<u32>,

@@ -1,5 +1,6 @@
 //! The only code that knows vendors. Each hardware operation is one `#[cube]` function with a CUDA
-//! spelling, a HIP spelling and a software body, chosen by a comptime [`Target`].
+//! spelling, a HIP spelling and a software body, chosen by a comptime [`Target`]. Hopper's
+//! asynchronous instructions have only their CUDA spelling.
 
 mod amd;
 pub mod arithmetic;

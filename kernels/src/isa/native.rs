@@ -2,42 +2,62 @@
 //! In the text, `@0@`, `@1@` and so on stand for the operands.
 
 use cubecl::ir::{
-    Scope,
+    AddressSpace, Scope,
     interfaces::side_effects::{MemoryEffect, MemoryEffectsOp},
     prelude::*,
+    types::PointerType,
 };
 use cubecl::{intrinsic, prelude::*};
 use cubecl_cpp::{
     shared::{CppValue, OpToCPP},
     target::Shared as AnyCpp,
 };
-use pliron::{builtin::attributes::StringAttr, opts::dce::SideEffects};
+use pliron::{
+    builtin::attributes::{StringAttr, UnitAttr},
+    opts::dce::SideEffects,
+};
 
-/// With a result, a pure expression. With none, a statement that may touch any memory.
-#[pliron_op(name = "lowbit.native", format, attributes = (lowbit_native_text: StringAttr), verifier = "succ")]
+/// A pure expression, unless it is marked as ordered. An ordered one keeps its place, and may touch
+/// shared memory and whatever its operands point to, but only reads global memory.
+#[pliron_op(
+    name = "lowbit.native",
+    format,
+    attributes = (lowbit_native_text: StringAttr, lowbit_native_ordered: UnitAttr),
+    verifier = "succ"
+)]
 struct NativeOp;
-
-impl NativeOp {
-    fn is_statement(&self, ctx: &Context) -> bool {
-        self.get_operation().deref(ctx).results().next().is_none()
-    }
-}
 
 #[op_interface_impl]
 impl SideEffects for NativeOp {
     fn has_side_effects(&self, ctx: &Context) -> bool {
-        self.is_statement(ctx)
+        self.get_attr_lowbit_native_ordered(ctx).is_some()
     }
 }
 
+/// When a launch fails, CubeCL spoils each buffer that it may have written. So these effects must
+/// never claim a write to an input.
 #[op_interface_impl]
 impl MemoryEffectsOp for NativeOp {
     fn memory_effects(&self, ctx: &Context) -> Vec<MemoryEffect> {
-        if self.is_statement(ctx) {
-            vec![MemoryEffect::ReadAll, MemoryEffect::WriteAll]
-        } else {
-            vec![]
+        use MemoryEffect::*;
+        if !self.has_side_effects(ctx) {
+            return vec![];
         }
+        let mut effects =
+            vec![ReadAllInSpace(AddressSpace::Shared), WriteAllInSpace(AddressSpace::Shared)];
+        for operand in self.get_operation().deref(ctx).operands() {
+            match operand
+                .get_type(ctx)
+                .deref(ctx)
+                .downcast_ref::<PointerType>()
+                .map(|it| it.address_space)
+            {
+                Some(AddressSpace::Global(_)) => effects.push(Read(operand)),
+                Some(_) => effects.extend([Read(operand), Write(operand)]),
+                None => {}
+            }
+        }
+        effects
     }
 }
 
@@ -66,9 +86,14 @@ fn new_op(scope: &Scope, text: String, results: Vec<TypeHandle>, operands: Vec<V
     op
 }
 
+fn ordered(scope: &Scope, op: NativeOp) -> NativeOp {
+    op.set_attr_lowbit_native_ordered(scope.ctx_mut(), UnitAttr::new());
+    op
+}
+
 /// Places text above the kernel's signature.
 pub(super) fn prologue(scope: &Scope, text: String) {
-    new_op(scope, text, vec![], vec![])
+    ordered(scope, new_op(scope, text, vec![], vec![]))
         .get_operation()
         .insert_before(scope.ctx(), scope.state().entry_func.get_operation());
 }
@@ -86,7 +111,18 @@ pub(super) fn expression<T: CubePrimitive>(
 
 /// Appends a statement.
 pub(super) fn statement(scope: &Scope, text: String, operands: Vec<Value>) {
-    scope.register(&new_op(scope, text, vec![], operands));
+    scope.register(&ordered(scope, new_op(scope, text, vec![], operands)));
+}
+
+/// The value of `text`, which may differ each time that it runs.
+#[cube]
+pub(super) fn poll(#[comptime] text: String, operands: &Sequence<u32>) -> u32 {
+    intrinsic!(|scope| {
+        let operands = operands.iter_cloned().map(|operand| operand.read_value(scope)).collect();
+        let op = ordered(scope, new_op(scope, text, vec![u32::__expand_as_type(scope)], operands));
+        scope.register(&op);
+        op.get_operation().deref(scope.ctx()).get_result(0).into()
+    })
 }
 
 /// The value of `text` on these operands.

@@ -156,15 +156,25 @@ pub(super) fn signal(signal: Signal) -> String {
         Signal::Init => "mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;",
         Signal::ArriveExpecting => "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;",
         Signal::Arrive => "mbarrier.arrive.shared::cta.b64 _, [%0], %1;",
-        Signal::Landed => "mbarrier.complete_tx.shared::cta.b64 [%0], %1;",
     };
     format!("asm volatile(\"{body}\" :: \"r\"(@0@), \"r\"(@1@) : \"memory\");")
 }
 
-/// Waits for the phase of parity `@1@` of the barrier at `@0@`.
-pub(super) const WAIT_FOR_PHASE: &str = "asm volatile(\"{ .reg .pred p; AGAIN: \
-    mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }\" \
-    :: \"r\"(@0@), \"r\"(@1@) : \"memory\");";
+/// 1 if the phase of parity `@1@` of the barrier at `@0@` completes within one attempt, and else 0.
+pub(super) const TRY_WAIT: &str = "[&] { uint32_t d; asm volatile(\"{ .reg .pred p; \
+    mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }\" \
+    : \"=r\"(d) : \"r\"(@0@), \"r\"(@1@) : \"memory\"); return d; }()";
+
+/// The multiprocessor's count of cycles.
+pub(super) const CLOCK: &str =
+    "[] { uint32_t d; asm volatile(\"mov.u32 %0, %%clock;\" : \"=r\"(d)); return d; }()";
+
+/// Stops the kernel with an error.
+pub(super) const TRAP: &str = "asm volatile(\"trap;\");";
+
+/// `@0@` of the lane whose number differs by the bits `@1@`. The full mask makes the warp meet first.
+/// CubeCL's own shuffle takes whichever lanes happen to be there, which after a branch may not be all.
+pub(super) const SHUFFLE_XOR: &str = "__shfl_xor_sync(0xFFFFFFFFu, @0@, @1@)";
 
 /// `setmaxnreg` is ignored unless the launch bounds name a number of cubes, which CubeCL's do not.
 pub(super) const ONE_CUBE_AT_A_TIME: &str =

@@ -101,7 +101,7 @@ impl Target {
         shared_bytes: 227 << 10,
         ..Self::SM_89
     };
-    /// NVIDIA Blackwell.
+    /// NVIDIA's consumer Blackwell (RTX 50).
     pub const SM_120A: Self = Self { name: "sm_120a", sub_byte: true, ..Self::SM_89 };
     /// AMD chips with no FP8 instructions, such as RDNA 3.
     pub const GFX1100: Self =
@@ -147,9 +147,10 @@ impl Target {
             match version.parse().unwrap_or(0u32) {
                 ..80 => Self::SM_75,
                 80..89 => Self::SM_80,
-                89 => Self::SM_89,
                 90 => Self::SM_90A,
-                91.. => Self::SM_120A,
+                120..130 => Self::SM_120A,
+                // A target that ends in `a` serves only its own family. Ada's serves every later chip.
+                89.. => Self::SM_89,
             }
         } else if let Some((_, chip)) = fingerprint.split_once("gfx") {
             match chip.split(':').next() {
@@ -208,9 +209,9 @@ impl Target {
         self.shared_bytes
     }
 
-    /// Whether there are warpgroup products, and a copy engine to feed them.
+    /// Whether there are warpgroup products, and a copy engine to feed them. They have no model.
     pub const fn has_warpgroups(self) -> bool {
-        self.warpgroups
+        self.warpgroups && !self.modelled
     }
 
     /// Whether the device is really a CPU.

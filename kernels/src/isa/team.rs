@@ -1,6 +1,6 @@
 //! Reductions over a team: a power-of-two number of adjacent units.
 
-use super::Target;
+use super::{Language, Target, native, ptx};
 use cubecl::prelude::*;
 
 /// How a team's values are combined. They travel as bits.
@@ -17,6 +17,15 @@ fn combine(a: u32, b: u32, #[comptime] fold: Fold) -> u32 {
     match fold {
         Fold::Max => u32::max(a, b),
         Fold::Sum => (f32::from_bits(a) + f32::from_bits(b)).to_bits(),
+    }
+}
+
+#[cube]
+fn shuffle_xor(value: u32, lanes: u32, #[comptime] target: Target) -> u32 {
+    if comptime![target.vendor == Language::Cuda] {
+        native::binary::<u32, u32>(ptx::SHUFFLE_XOR.to_owned(), value, lanes)
+    } else {
+        plane_shuffle_xor(value, lanes)
     }
 }
 
@@ -45,7 +54,7 @@ pub fn reduce_each(
     for round in 0..shuffled.ilog2() {
         #[unroll]
         for i in 0..count {
-            values[i] = combine(values[i], plane_shuffle_xor(values[i], 1u32 << round), fold);
+            values[i] = combine(values[i], shuffle_xor(values[i], 1u32 << round, target), fold);
         }
     }
     if team > shuffled {

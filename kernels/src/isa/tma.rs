@@ -1,7 +1,6 @@
-//! Hopper's copy engine. In the model, a copy is made at once by the whole cube.
+//! Hopper's copy engine (TMA). It has no software body: the simulator runs it.
 
-use super::barrier::{Signal, signal};
-use super::{Target, native, ptx};
+use super::{native, ptx};
 use crate::Words;
 use cubecl::frontend::{
     TensorMap, TensorMapArg, TensorMapPrefetch, TensorMapSwizzle, Tiled, TiledArgs,
@@ -43,14 +42,14 @@ pub struct ByteMatrix {
     pub pitch: usize,
 }
 
-/// The engine's description of a matrix.
-pub struct Descriptor;
+/// The engine's description of a matrix that tiles are copied from.
+pub struct TileMap;
 
-impl CubeType for Descriptor {
+impl CubeType for TileMap {
     type ExpandType = NativeExpand<TensorMap<u8, Tiled>>;
 }
 
-impl LaunchArg for Descriptor {
+impl LaunchArg for TileMap {
     /// `None` serves when a kernel is only lowered to source.
     type RuntimeArg = Option<TensorMapArg<Tiled>>;
     type CompilationArg = ();
@@ -64,121 +63,55 @@ impl LaunchArg for Descriptor {
     }
 }
 
-/// A matrix that tiles are copied from. The model reads the same figures as the engine is given.
-#[derive(CubeType, CubeLaunch)]
-pub struct TileMap {
-    descriptor: ComptimeOption<Descriptor>,
-    offset: usize,
-    rows: usize,
-    bytes: usize,
-    pitch: usize,
-    #[cube(comptime)]
-    tile: TileShape,
-}
-
-impl TileMapLaunch {
-    /// Describes a matrix in `memory`.
+impl TileMap {
+    /// Describes a matrix in `memory`, as a launch argument.
     ///
     /// # Safety
-    /// The matrix must lie inside the memory.
-    pub unsafe fn of(
-        memory: Option<Handle>,
-        matrix: ByteMatrix,
-        tile: TileShape,
-        target: Target,
-    ) -> Self {
-        let ByteMatrix { offset, rows, bytes, pitch } = matrix;
-        let describe = |memory: Handle| {
-            // SAFETY: the caller vouches for the extent.
-            let tensor = unsafe {
-                TensorArg::from_raw_parts(
-                    memory.offset_start(offset as u64),
-                    [pitch, 1].into(),
-                    [rows, bytes].into(),
-                )
-            };
-            let swizzle = match tile.bytes {
-                32 => TensorMapSwizzle::B32,
-                64 => TensorMapSwizzle::B64,
-                128 => TensorMapSwizzle::B128,
-                _ => TensorMapSwizzle::None,
-            };
-            let tiled = TiledArgs { tile_size: [tile.rows, tile.bytes].into() };
-            TensorMapArg::new(tiled, tensor, ElemType::UInt(UIntKind::U8))
-                .with_swizzle(swizzle)
-                .with_prefetch(TensorMapPrefetch::B256)
+    /// The matrix must lie inside the memory, and the launch must bind that memory too.
+    pub unsafe fn of(memory: Handle, matrix: ByteMatrix, tile: TileShape) -> TensorMapArg<Tiled> {
+        // CubeCL counts what a map is bound to as written, and spoils it if the launch fails. So the
+        // map is bound to none of the bytes, at the address of the first.
+        let rest = memory.offset_start(matrix.offset as u64);
+        let start = rest.clone().offset_end(rest.size_in_used());
+        let (strides, shape) = ([matrix.pitch, 1].into(), [matrix.rows, matrix.bytes].into());
+        // SAFETY: the caller vouches for the extent.
+        let tensor = unsafe { TensorArg::from_raw_parts(start, strides, shape) };
+        let swizzle = match tile.bytes {
+            32 => TensorMapSwizzle::B32,
+            64 => TensorMapSwizzle::B64,
+            128 => TensorMapSwizzle::B128,
+            _ => TensorMapSwizzle::None,
         };
-        Self::new(
-            target.is_native().then(|| memory.map(describe)).into(),
-            offset,
-            rows,
-            bytes,
-            pitch,
-            tile,
-        )
+        let tiled = TiledArgs { tile_size: [tile.rows, tile.bytes].into() };
+        TensorMapArg::new(tiled, tensor, ElemType::UInt(UIntKind::U8))
+            .with_swizzle(swizzle)
+            .with_prefetch(TensorMapPrefetch::B256)
     }
 }
 
-/// The swizzle of the engine and of `wgmma`, as the PTX manual gives it: on the bits of an address.
+/// Starts copying the tile at a row and a byte column to the shared address `to`. What lies outside
+/// the matrix is zero. `barrier` is told of the bytes as they land.
+///
+/// `memory` is what the map describes. Naming it tells CubeCL that the kernel reads it, so that an
+/// earlier failure to write it reaches this kernel's results.
 #[cube]
-pub(super) fn swizzled(address: usize, #[comptime] span: usize) -> usize {
-    address ^ ((address >> 3) & (span - 16))
+pub fn start_tile_copy(
+    map: &TileMap,
+    memory: &Words,
+    row: usize,
+    col: usize,
+    to: u32,
+    barrier: u32,
+) {
+    copy_tile(map, to, barrier, col as u32, row as u32, memory.address(0usize));
 }
 
 #[cube]
-impl TileMap {
-    /// Starts copying the tile at a row and a byte column to `to` bytes into `shared`. What lies
-    /// outside the matrix is zero. The barrier at that offset is told of the bytes as they land.
-    pub fn load(
-        &self,
-        memory: &Words,
-        corner: (usize, usize),
-        shared: &mut Words,
-        to: usize,
-        barrier: usize,
-        #[comptime] target: Target,
-    ) {
-        let (row, col) = corner;
-        let tile = comptime![self.tile];
-        #[comptime]
-        match &self.descriptor {
-            ComptimeOption::Some(descriptor) => copy_tile(
-                descriptor,
-                address(&*shared, to, target),
-                address(&*shared, barrier, target),
-                col as u32,
-                row as u32,
-            ),
-            ComptimeOption::None => {
-                for at in range_stepped(UNIT_POS as usize * 4, tile.size(), CUBE_DIM as usize * 4) {
-                    let (down, across) = (row + at / tile.bytes, col + at % tile.bytes);
-                    let inside = down < self.rows && across < self.bytes;
-                    let word = memory.read_if(
-                        inside,
-                        (self.offset + down * self.pitch + across) / 4,
-                        1usize,
-                    );
-                    shared.set(
-                        if tile.is_swizzled() { swizzled(to + at, tile.bytes) } else { to + at }
-                            / 4,
-                        word[0],
-                    );
-                }
-                signal(Signal::Landed, shared, barrier, tile.size() as u32, UNIT_POS == 0, target);
-            }
-        }
-    }
-}
-
-#[cube]
-fn copy_tile(descriptor: &Descriptor, to: u32, barrier: u32, col: u32, row: u32) {
+fn copy_tile(map: &TileMap, to: u32, barrier: u32, col: u32, row: u32, memory: &u32) {
     intrinsic!(|scope| {
         let numbers = [to, barrier, col, row].map(|number| number.read_value(scope));
-        native::statement(
-            scope,
-            ptx::COPY_TILE.to_owned(),
-            [&[descriptor.value(scope)], &numbers[..]].concat(),
-        );
+        let operands = [&[map.value(scope)], &numbers[..], &[memory.value(scope)]].concat();
+        native::statement(scope, ptx::COPY_TILE.to_owned(), operands);
     })
 }
 
@@ -191,12 +124,8 @@ fn address_of(word: &u32) -> u32 {
     ))
 }
 
-/// The address of a byte of shared memory. In the model, the memory starts at zero.
+/// The address of a byte of shared memory.
 #[cube]
-pub fn address(shared: &Words, offset: usize, #[comptime] target: Target) -> u32 {
-    if target.is_native() {
-        address_of(shared.address(0usize)) + offset as u32
-    } else {
-        offset as u32
-    }
+pub fn address(shared: &Words, offset: usize) -> u32 {
+    address_of(shared.address(0usize)) + offset as u32
 }

@@ -1,9 +1,7 @@
 //! Hopper's warpgroup product: 64 rows of A by up to 256 of B, with B in shared memory.
+//! It has no software body: the simulator runs it.
 
-use super::mma_model::dot;
-use super::tma::swizzled;
-use super::{Target, native, ptx};
-use crate::Words;
+use super::{native, ptx};
 use cubecl::{intrinsic, prelude::*};
 use lowbit_formats::Format;
 use std::fmt;
@@ -47,16 +45,6 @@ impl Wgmma {
     pub const fn depth(self) -> usize {
         ROW_BYTES * 8 / self.b.bits() as usize
     }
-
-    /// The shared memory that the model takes in a cube of `units`.
-    pub const fn model_bytes(self, units: usize) -> usize {
-        if self.is_fp8() { 4 } else { 16 * units }
-    }
-
-    /// An upper bound on the loop iterations that the model runs for each call.
-    pub const fn model_iterations(self) -> usize {
-        STEPS * (2 + 30 * self.outputs())
-    }
 }
 
 impl fmt::Display for Wgmma {
@@ -91,26 +79,19 @@ pub fn pair() -> usize {
 /// is `[eight columns][row][column of the pair]`, and is replaced unless `accumulate`.
 #[cube]
 pub fn multiply(
-    shared: &Words,
     a: &Array<u32>,
     b: u32,
     sums: &mut Array<f32>,
     #[comptime] accumulate: bool,
     #[comptime] wgmma: Wgmma,
-    #[comptime] units: usize,
-    #[comptime] target: Target,
 ) {
-    if target.is_native() {
-        let mut operands = Sequence::<u32>::new();
-        operands.push(b);
-        #[unroll]
-        for i in 0..comptime![if wgmma.is_fp8() { 1 } else { 4 * STEPS }] {
-            operands.push(a[i]);
-        }
-        instructions(sums.as_mut_ptr(), &operands, comptime![ptx::wgmma(wgmma, accumulate)]);
-    } else {
-        model(shared, a, b, sums, accumulate, wgmma, units);
+    let mut operands = Sequence::<u32>::new();
+    operands.push(b);
+    #[unroll]
+    for i in 0..comptime![if wgmma.is_fp8() { 1 } else { 4 * STEPS }] {
+        operands.push(a[i]);
     }
+    instructions(sums.as_mut_ptr(), &operands, comptime![ptx::wgmma(wgmma, accumulate)]);
 }
 
 #[cube]
@@ -123,70 +104,6 @@ fn instructions(sums: *mut f32, operands: &Sequence<u32>, #[comptime] text: Stri
             std::iter::once(sums.value(scope)).chain(operands).collect(),
         );
     })
-}
-
-/// The words of one row that a descriptor names at a step, by the manual's layout for K-major
-/// operands.
-#[cube]
-fn described_row(shared: &Words, low: u32, step: usize, row: usize) -> Array<u32> {
-    let start = ((low as usize + step * (STEP_BYTES / 16)) & 0x3FFF) << 4;
-    let stride = (DESCRIPTOR_HIGH as usize & 0x3FFF) << 4;
-    let span = comptime![[0, 128, 64, 32][DESCRIPTOR_HIGH as usize >> 30]];
-    let mut words = Array::<u32>::new(8usize);
-    for word in 0..8usize {
-        words[word] =
-            shared.get(swizzled(start + row / 8 * stride + row % 8 * span + word * 4, span) / 4);
-    }
-    words
-}
-
-/// The software body, from the manual's figures for the fragments of A and D.
-#[cube]
-fn model(
-    shared: &Words,
-    a: &Array<u32>,
-    b: u32,
-    sums: &mut Array<f32>,
-    #[comptime] accumulate: bool,
-    #[comptime] wgmma: Wgmma,
-    #[comptime] units: usize,
-) {
-    let mut registers = Shared::<[u32]>::new_slice(wgmma.model_bytes(units) / 4);
-    let unit = UNIT_POS as usize;
-    for step in 0..STEPS {
-        if !wgmma.is_fp8() {
-            #[unroll]
-            for register in 0..4usize {
-                registers[unit * 4 + register] = a[step * 4 + register];
-            }
-            sync_cube();
-        }
-        for i in 0..wgmma.outputs() {
-            let row = unit % WARPGROUP / 32 * 16 + unit % 32 / 4 + i % 4 / 2 * 8;
-            let column = i / 4 * 8 + unit % 4 * 2 + i % 2;
-            let a_row = if wgmma.is_fp8() {
-                described_row(shared, a[0], step, row)
-            } else {
-                let mut words = Array::<u32>::new(8usize);
-                for word in 0..8usize {
-                    let holder =
-                        unit / WARPGROUP * WARPGROUP + row / 16 * 32 + row % 8 * 4 + word % 4;
-                    words[word] = registers[holder * 4 + word / 4 * 2 + row % 16 / 8];
-                }
-                words
-            };
-            let before = select((step > 0) | accumulate, sums[i], 0.0f32);
-            sums[i] = dot(
-                before,
-                &a_row,
-                &described_row(shared, b, step, column),
-                8usize,
-                (wgmma.a, wgmma.b),
-                wgmma.is_fp8(),
-            );
-        }
-        sync_cube();
-    }
 }
 
 /// Sets the registers of each unit of this warpgroup. A kernel that calls it fills a multiprocessor.

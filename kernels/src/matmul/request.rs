@@ -50,8 +50,8 @@ impl OperandType {
 /// Overrides of the planner's choices, for benchmarks and for first runs on new hardware.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tuning {
-    /// Allows kernels that have never run on hardware and wait on barriers, so that a fault could
-    /// hang the device.
+    /// Takes the fastest kernel without its self-check, to see what it does on a chip where that
+    /// check fails. Results may then be wrong.
     pub unproven: bool,
     /// The rows and columns of a cube's tile, for a matrix instruction.
     pub tile: Option<(usize, usize)>,

@@ -2,12 +2,15 @@
 //!
 //! Each stage has two barriers. `full` completes when its bytes have landed, and `empty` when every
 //! consuming wave has finished with it. Each unit walks the ring with a stage and a phase of its own.
+//!
+//! A unit whose wait has run out of time no longer waits, signals or copies. It runs on to the end
+//! of the kernel, and so does every other unit once its own wait has run out.
 
 use super::specialised_plan::{ALIGNMENT, CONSUMERS, SpecialisedPlan};
 use super::work::{Operand, Work};
 use crate::Words;
-use crate::isa::barrier::{BARRIER_BYTES, Signal, signal, wait};
-use crate::isa::tma::TileMap;
+use crate::isa::barrier::{BARRIER_BYTES, Signal, Watchdog, signal, wait};
+use crate::isa::tma::{TileMap, address, start_tile_copy};
 use crate::isa::wgmma::WARPGROUP;
 use crate::packing::word_of;
 use cubecl::prelude::*;
@@ -24,100 +27,93 @@ pub struct Mapped {
 #[derive(CubeType)]
 pub(super) struct Ring {
     pub shared: Words,
-    /// The current stage, and the parity of its phase.
-    position: Array<u32>,
+    stage: usize,
+    /// The parity of the current lap.
+    phase: u32,
+    /// Whether all of this unit's waits have ended in time.
+    in_time: bool,
     #[cube(comptime)]
-    plan: SpecialisedPlan,
+    pub plan: SpecialisedPlan,
 }
 
 #[cube]
 impl Ring {
-    /// Sets up the barriers. Every unit of the cube must call it.
+    /// Sets up the barriers. Every unit of the cube must call it, and bind the result as mutable.
     pub fn new(#[comptime] plan: SpecialisedPlan) -> Ring {
-        let shared = Words::aligned_shared(plan.ring_bytes() / 4, 1usize, ALIGNMENT);
-        let mut ring = Ring { shared, position: Array::<u32>::new(2usize), plan };
-        let (full, acts) = (ring.full(UNIT_POS as usize), UNIT_POS < plan.stages as u32);
-        signal(Signal::Init, &mut ring.shared, full, 1u32, acts, plan.target);
-        let waves = CONSUMERS * WARPGROUP / WAVE;
-        signal(
-            Signal::Init,
-            &mut ring.shared,
-            full + BARRIER_BYTES,
-            waves as u32,
-            acts,
-            plan.target,
-        );
+        let ring = Ring {
+            shared: Words::aligned_shared(plan.ring_bytes() / 4, 1usize, ALIGNMENT),
+            stage: 0usize,
+            phase: 0u32,
+            in_time: true,
+            plan,
+        };
+        if UNIT_POS < plan.stages as u32 {
+            signal(Signal::Init, ring.full(UNIT_POS as usize), 1u32);
+            signal(
+                Signal::Init,
+                ring.empty(UNIT_POS as usize),
+                (CONSUMERS * WARPGROUP / WAVE) as u32,
+            );
+        }
         sync_cube();
         ring
     }
 
-    /// Where a stage's `full` barrier is. Its `empty` one follows.
-    fn full(&self, stage: usize) -> usize {
+    /// The address of a stage's `full` barrier. The barriers follow the stages.
+    fn full(&self, stage: usize) -> u32 {
         let plan = comptime![self.plan];
-        stage * (2 * BARRIER_BYTES) + plan.stages * plan.stage_bytes()
+        address(&self.shared, stage * (2 * BARRIER_BYTES) + plan.stages * plan.stage_bytes())
     }
 
-    fn stage(&self) -> usize {
-        self.position[0] as usize
+    fn empty(&self, stage: usize) -> u32 {
+        self.full(stage) + BARRIER_BYTES as u32
     }
 
     /// Where the current stage's tiles of A and of B start, in bytes.
     pub fn tiles(&self) -> (usize, usize) {
         let plan = comptime![self.plan];
-        let start = self.stage() * plan.stage_bytes();
+        let start = self.stage * plan.stage_bytes();
         (start, start + plan.copies().0.size())
     }
 
-    /// Moves on to the next stage.
-    pub fn advance(&mut self) {
-        let wraps = self.stage() + 1 == comptime![self.plan.stages];
-        self.position[0] = select(wraps, 0u32, self.position[0] + 1);
-        self.position[1] ^= wraps as u32;
+    fn advance(&mut self) {
+        let wraps = self.stage + 1 == comptime![self.plan.stages];
+        self.stage = select(wraps, 0usize, self.stage + 1);
+        self.phase ^= wraps as u32;
     }
 
-    /// The producer's step: waits for the stage to be free, and starts filling it from column `k`.
-    pub fn fill(&mut self, a: &Mapped, b: &Mapped, work: &Work, k: usize) {
-        let (plan, target) = comptime![(self.plan, self.plan.target)];
-        let (full, tiles) = (self.full(self.stage()), self.tiles());
-        // A new barrier counts the phase before its first as complete, so the first lap does not wait.
-        let free = wait(&self.shared, full + BARRIER_BYTES, self.position[1] ^ 1, target);
-        let acts = (UNIT_POS == 0 && free) | target.is_native();
-        signal(
-            Signal::ArriveExpecting,
-            &mut self.shared,
-            full,
-            plan.stage_bytes() as u32,
-            acts,
-            target,
-        );
-        let (a_row, b_row) = (work.row(plan.sides.0, 0usize), work.row(plan.sides.1, 0usize));
-        let (a_col, b_col) = (word_of(k, plan.a.format) * 4, word_of(k, plan.b.format) * 4);
-        a.map.load(&a.operand.codes.words, (a_row, a_col), &mut self.shared, tiles.0, full, target);
-        b.map.load(&b.operand.codes.words, (b_row, b_col), &mut self.shared, tiles.1, full, target);
-    }
-
-    /// Waits for the stage at column `k` to be full. The model fills it first, and spoils it if the chip
-    /// would have hung.
-    pub fn acquire(&mut self, a: &Mapped, b: &Mapped, work: &Work, k: usize) {
-        let target = comptime![self.plan.target];
-        if !target.is_native() {
-            self.fill(a, b, work, k);
+    /// The producer's step: waits for the stage to be free, starts filling it from column `k`, and
+    /// moves on to the next.
+    pub fn fill(&mut self, a: &Mapped, b: &Mapped, work: &Work, k: usize, watchdog: &mut Watchdog) {
+        let plan = comptime![self.plan];
+        if self.in_time {
+            // A new barrier counts the phase before its first as complete, so the first lap does not wait.
+            self.in_time = wait(self.empty(self.stage), self.phase ^ 1, watchdog);
         }
-        let ready = wait(&self.shared, self.full(self.stage()), self.position[1], target);
-        if !target.is_native() {
-            let first = self.tiles().1 / 4;
-            if !ready {
-                self.shared.set(first + UNIT_POS as usize, u32::MAX);
-            }
-            sync_cube();
+        if self.in_time {
+            let (full, (a_tile, b_tile)) = (self.full(self.stage), self.tiles());
+            signal(Signal::ArriveExpecting, full, plan.stage_bytes() as u32);
+            let (a_row, b_row) = (work.row(plan.sides.0, 0usize), work.row(plan.sides.1, 0usize));
+            let (a_col, b_col) = (word_of(k, plan.a.format) * 4, word_of(k, plan.b.format) * 4);
+            let (a_to, b_to) = (address(&self.shared, a_tile), address(&self.shared, b_tile));
+            start_tile_copy(&a.map, &a.operand.codes.words, a_row, a_col, a_to, full);
+            start_tile_copy(&b.map, &b.operand.codes.words, b_row, b_col, b_to, full);
+        }
+        self.advance();
+    }
+
+    /// Waits for the stage to be full.
+    pub fn acquire(&mut self, watchdog: &mut Watchdog) {
+        if self.in_time {
+            self.in_time = wait(self.full(self.stage), self.phase, watchdog);
         }
     }
 
-    /// Hands the stage back. This wave's reads of it must have finished.
+    /// Hands the stage back, and moves on to the next. This wave's reads of it must have finished.
     pub fn release(&mut self) {
-        let (empty, leads) =
-            (self.full(self.stage()) + BARRIER_BYTES, UNIT_POS as usize % WAVE == 0);
-        signal(Signal::Arrive, &mut self.shared, empty, 1u32, leads, comptime![self.plan.target]);
+        if self.in_time && UNIT_POS as usize % WAVE == 0 {
+            signal(Signal::Arrive, self.empty(self.stage), 1u32);
+        }
         self.advance();
     }
 }

@@ -6,6 +6,7 @@ use super::ring::{Mapped, Ring};
 use super::specialised_plan::{CONSUMERS, SpecialisedPlan};
 use super::work::{Operand, Problem, Work, new_cursor};
 use crate::Words;
+use crate::isa::barrier::Watchdog;
 use crate::isa::convert::widen_to_f16;
 use crate::isa::tma::address;
 use crate::isa::wgmma::{self, A_ROWS, ROW_BYTES, Registers, STEPS, WARPGROUP, descriptor};
@@ -22,31 +23,27 @@ pub fn specialised_product(
     b: &Mapped,
     problem: &Problem,
     epilogue: &mut Epilogue,
+    watchdog: &mut Watchdog,
     stride: usize,
     #[comptime] plan: SpecialisedPlan,
 ) {
     let mut ring = Ring::new(plan);
     let first = select(CUBE_POS < stride, CUBE_POS, problem.cubes);
-    if plan.target.is_native() {
-        // 40 + 2 × 232 registers for each of 128 units is nearly all of a multiprocessor's.
-        if UNIT_POS as usize >= CONSUMERS * WARPGROUP {
-            wgmma::set_registers(comptime![Registers::Keep(40)]);
-            if UNIT_POS as usize == CONSUMERS * WARPGROUP {
-                let mut cursor = new_cursor();
-                for number in range_stepped(first, problem.cubes, stride) {
-                    let work = problem.work_of(number, &mut cursor, plan.tile().0, plan.tile().1);
-                    for k in range_stepped(work.k_start, work.k_end, plan.wgmma.depth()) {
-                        ring.fill(a, b, &work, k);
-                        ring.advance();
-                    }
+    // 40 + 2 × 232 registers for each of 128 units is nearly all of a multiprocessor's.
+    if UNIT_POS as usize >= CONSUMERS * WARPGROUP {
+        wgmma::set_registers(comptime![Registers::Keep(40)]);
+        if UNIT_POS as usize == CONSUMERS * WARPGROUP {
+            let mut cursor = new_cursor();
+            for number in range_stepped(first, problem.cubes, stride) {
+                let work = problem.work_of(number, &mut cursor, plan.tile().0, plan.tile().1);
+                for k in range_stepped(work.k_start, work.k_end, plan.wgmma.depth()) {
+                    ring.fill(a, b, &work, k, watchdog);
                 }
             }
-        } else {
-            wgmma::set_registers(comptime![Registers::Claim(232)]);
-            consume(a, b, problem, epilogue, &mut ring, (first, stride), plan);
         }
     } else {
-        consume(a, b, problem, epilogue, &mut ring, (first, stride), plan);
+        wgmma::set_registers(comptime![Registers::Claim(232)]);
+        consume(a, b, problem, epilogue, &mut ring, watchdog, (first, stride));
     }
 }
 
@@ -57,10 +54,11 @@ fn consume(
     problem: &Problem,
     epilogue: &mut Epilogue,
     ring: &mut Ring,
+    watchdog: &mut Watchdog,
     tiles: (usize, usize),
-    #[comptime] plan: SpecialisedPlan,
 ) {
-    let (instruction, target) = (plan.wgmma, plan.target);
+    let plan = comptime![ring.plan];
+    let instruction = plan.wgmma;
     let outputs = instruction.outputs();
     let top = UNIT_POS as usize / WARPGROUP * A_ROWS;
     let mut cursor = new_cursor();
@@ -71,42 +69,24 @@ fn consume(
         for k in range_stepped(work.k_start, work.k_end, instruction.depth()) {
             // Asked for before the wait, so that they have arrived by the time they are used.
             let scales = stage_scales(&a.operand, &b.operand, &work, k, plan);
-            ring.acquire(a, b, &work, k);
+            ring.acquire(watchdog);
             let (a_tile, b_tile) = ring.tiles();
             let mut a_operand = Array::<u32>::new(4 * STEPS);
             if instruction.is_fp8() {
-                a_operand[0] = descriptor(address(&ring.shared, a_tile + top * ROW_BYTES, target));
+                a_operand[0] = descriptor(address(&ring.shared, a_tile + top * ROW_BYTES));
             } else {
                 decode_weights(&ring.shared, a_tile, &scales, &mut a_operand, plan);
             }
-            let b_operand = descriptor(address(&ring.shared, b_tile, target));
+            let b_operand = descriptor(address(&ring.shared, b_tile));
             if plan.promotes {
-                wgmma::multiply(
-                    &ring.shared,
-                    &a_operand,
-                    b_operand,
-                    &mut partial,
-                    false,
-                    instruction,
-                    plan.units(),
-                    target,
-                );
+                wgmma::multiply(&a_operand, b_operand, &mut partial, false, instruction);
                 ring.release();
                 #[unroll]
                 for i in 0..outputs {
                     sums[i] += partial[i] * scales[i / 2 % 2];
                 }
             } else {
-                wgmma::multiply(
-                    &ring.shared,
-                    &a_operand,
-                    b_operand,
-                    &mut sums,
-                    true,
-                    instruction,
-                    plan.units(),
-                    target,
-                );
+                wgmma::multiply(&a_operand, b_operand, &mut sums, true, instruction);
                 ring.release();
             }
         }

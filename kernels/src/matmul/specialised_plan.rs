@@ -57,7 +57,6 @@ impl SpecialisedPlan {
                     .filter(|tile| tile.0 == CONSUMERS * A_ROWS)?
                     .1
             }
-            None if target.is_modelled() => 16,
             None if promotes || request.m <= 128 => 128,
             None => widest,
         };
@@ -107,9 +106,9 @@ impl SpecialisedPlan {
         (self.operand_copies().0.rows, self.operand_copies().1.rows)
     }
 
-    /// The units of a cube. The model has no producer: its consumers make the copies.
+    /// The units of a cube: the consumers, and the producer's warpgroup.
     pub fn units(self) -> usize {
-        (CONSUMERS + usize::from(self.target.is_native())) * WARPGROUP
+        (CONSUMERS + 1) * WARPGROUP
     }
 
     pub(super) fn stage_bytes(self) -> usize {
@@ -123,15 +122,5 @@ impl SpecialisedPlan {
 
     fn shared_bytes(self) -> usize {
         self.ring_bytes().next_multiple_of(ALIGNMENT)
-            + if self.target.is_native() { 0 } else { self.wgmma.model_bytes(self.units()) }
-    }
-
-    /// An upper bound on the loop iterations of one stage.
-    pub fn stage_iterations(self) -> usize {
-        3 + if self.target.is_native() {
-            0
-        } else {
-            self.wgmma.model_iterations() + 40 + self.stage_bytes().div_ceil(4 * self.units())
-        }
     }
 }

@@ -23,7 +23,11 @@ pub fn copy(to: Rows, from: Rows, width: usize, height: usize, stream: usize) ->
         for row in (0..height).filter(|_| width > 0) {
             let [target, source] = [to, from].map(|rows| rows.address + row * rows.pitch);
             let bytes = match from.on_device {
-                true => device.memory.read(source as u64, &mut bytes).map(|()| &bytes[..]).map_err(outside)?,
+                true => device
+                    .memory
+                    .read(source as u64, &mut bytes)
+                    .map(|()| &bytes[..])
+                    .map_err(outside)?,
                 false => In(std::ptr::with_exposed_provenance(source)).slice(width)?,
             };
             match to.on_device {
@@ -34,7 +38,11 @@ pub fn copy(to: Rows, from: Rows, width: usize, height: usize, stream: usize) ->
         Ok(())
     };
     let fits = width <= to.pitch.min(from.pitch);
-    call(|device| if fits { device.submit(stream, Arc::new(command)) } else { Err(Error::InvalidValue) })
+    call(
+        |device| {
+            if fits { device.submit(stream, Arc::new(command)) } else { Err(Error::InvalidValue) }
+        },
+    )
 }
 
 fn copy_bytes(to: (usize, bool), from: (usize, bool), len: usize, stream: usize) -> Status {

@@ -30,7 +30,12 @@ fn attribute(chip: Chip, capability: u32, attribute: usize) -> Result<u32> {
         75 => capability / 10,
         76 => capability % 10,
         97 => chip.shared_bytes() as u32,
-        _ => return Err(refuse(Error::InvalidValue, format!("device attribute {attribute} is not simulated"))),
+        _ => {
+            return Err(refuse(
+                Error::InvalidValue,
+                format!("device attribute {attribute} is not simulated"),
+            ));
+        }
     })
 }
 

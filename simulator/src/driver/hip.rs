@@ -8,7 +8,8 @@ use crate::device::{Error, Result};
 /// `hipDeviceProp_tR0600`, with the fields that CubeCL reads. The rest are zero.
 fn properties(chip: Chip) -> [u8; 1472] {
     let mut bytes = [0; 1472];
-    let mut put = |offset: usize, field: &[u8]| bytes[offset..][..field.len()].copy_from_slice(field);
+    let mut put =
+        |offset: usize, field: &[u8]| bytes[offset..][..field.len()].copy_from_slice(field);
     put(0, chip.model().as_bytes()); // name
     put(296, &chip.shared_bytes().to_ne_bytes()); // sharedMemPerBlock
     put(308, &(chip.warp_size() as u32).to_ne_bytes()); // warpSize

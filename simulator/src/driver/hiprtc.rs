@@ -38,8 +38,25 @@ fn compile(source: &str) -> io::Result<Vec<u8>> {
     file.write_all(format!("#define WAVE {lanes}\n{header}\n#line 1\n{source}").as_bytes())?;
     file.rewind()?;
     let output = Command::new(&setup.clang)
-        .args(["--no-default-config", "-x", "cuda", "--cuda-device-only", "-nogpuinc", "-nogpulib", "-w"])
-        .args(["--offload-arch=sm_80", "--cuda-feature=+ptx80", "-std=c++17", "-O1", "-S", "-o", "-", "-"])
+        .args([
+            "--no-default-config",
+            "-x",
+            "cuda",
+            "--cuda-device-only",
+            "-nogpuinc",
+            "-nogpulib",
+            "-w",
+        ])
+        .args([
+            "--offload-arch=sm_80",
+            "--cuda-feature=+ptx80",
+            "-std=c++17",
+            "-O1",
+            "-S",
+            "-o",
+            "-",
+            "-",
+        ])
         .stdin(file)
         .output()?;
     match output.status.success() {

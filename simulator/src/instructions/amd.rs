@@ -46,7 +46,9 @@ pub fn builtin(op: &mut Decoder) -> Decoded {
         }
         "math" => {
             let function = op.find(math)?;
-            op.on_bits(2, move |[a, b, ..]| function(f64::from_bits(a), f64::from_bits(b)).to_bits())
+            op.on_bits(2, move |[a, b, ..]| {
+                function(f64::from_bits(a), f64::from_bits(b)).to_bits()
+            })
         }
         "shuffle" => shuffle(op),
         "ballot" => ballot(op),
@@ -81,12 +83,14 @@ fn shuffle(op: &mut Decoder) -> Decoded {
     Action::effect(Meeting::Warps(size / 32), move |block, first, _| {
         let wave = block.warps.iter_mut().skip(first).take(size / 32);
         let mut wave: Vec<_> = wave.map(|warp| (warp.live(), warp)).collect();
-        let offered: Vec<_> = wave.iter().map(|(live, warp)| (*live, *warp.registers.words(value))).collect();
+        let offered: Vec<_> =
+            wave.iter().map(|(live, warp)| (*live, *warp.registers.words(value))).collect();
         for (live, warp) in &mut wave {
             let mut taken = [0; 32];
             for lane in lanes(*live) {
                 let from = warp.registers.words(source)[lane] as usize % size;
-                let present = offered.get(from / 32).is_some_and(|(live, _)| live >> (from % 32) & 1 == 1);
+                let present =
+                    offered.get(from / 32).is_some_and(|(live, _)| live >> (from % 32) & 1 == 1);
                 require!(present, Misuse, "lane {lane} shuffles from lane {from}, which is absent");
                 taken[lane] = offered[from / 32].1[from % 32];
             }
@@ -100,8 +104,17 @@ fn ballot(op: &mut Decoder) -> Decoded {
     let ([result, vote], warps) = (op.all()?, op.chip.warp_size() / 32);
     Action::effect(Meeting::Warps(warps), move |block, first, _| {
         let wave = block.warps.iter().skip(first).take(warps).enumerate();
-        let ayes = wave.map(|(half, it)| u64::from(it.live() & it.registers.lanes_where((vote, true))) << (32 * half)).sum::<u64>();
-        block.warps.iter_mut().skip(first).take(warps).for_each(|it| it.registers.set(result, it.live(), [ayes; 32]));
+        let ayes = wave
+            .map(|(half, it)| {
+                u64::from(it.live() & it.registers.lanes_where((vote, true))) << (32 * half)
+            })
+            .sum::<u64>();
+        block
+            .warps
+            .iter_mut()
+            .skip(first)
+            .take(warps)
+            .for_each(|it| it.registers.set(result, it.live(), [ayes; 32]));
         Ok(())
     })
 }
@@ -111,7 +124,8 @@ fn ballot(op: &mut Decoder) -> Decoded {
 fn matrix(op: &mut Decoder) -> Decoded {
     let (chip, warps) = (op.chip, op.chip.warp_size() / 32);
     let (a, b) = (op.find(|name| format(name, chip))?, op.find(|name| format(name, chip))?);
-    let operand_layout: fn(usize, usize) -> _ = |lane, it| (lane % 16, it / 2 * 4 + lane / 16 * 2 + it % 2);
+    let operand_layout: fn(usize, usize) -> _ =
+        |lane, it| (lane % 16, it / 2 * 4 + lane / 16 * 2 + it % 2);
     // A lane holds adjacent rows of one column of the result.
     let sum_layout: fn(usize, usize) -> _ = match warps {
         2 => |lane, register| (lane / 16 * 4 + register, lane % 16),
@@ -119,7 +133,11 @@ fn matrix(op: &mut Decoder) -> Decoded {
     };
     let (words, sums) = (if warps == 1 && a.width() == 16 { 4 } else { 2 }, 8 / warps);
     let mut fragment = |operand, len: usize, layout| {
-        Some(Fragment { registers: op.vector(operand).filter(|it| it.len() == len)?, warps, layout })
+        Some(Fragment {
+            registers: op.vector(operand).filter(|it| it.len() == len)?,
+            warps,
+            layout,
+        })
     };
     let instruction = InRegisters {
         d: fragment(0, sums, sum_layout)?,

@@ -19,8 +19,13 @@ pub struct Finish {
 }
 
 impl Finish {
-    pub const PLAIN: Self =
-        Self { rounding: Rounding::NearestEven, flush: false, unit: false, relu: false, saturate: false };
+    pub const PLAIN: Self = Self {
+        rounding: Rounding::NearestEven,
+        flush: false,
+        unit: false,
+        relu: false,
+        saturate: false,
+    };
 
     pub fn take(op: &mut Decoder) -> Self {
         Self {
@@ -34,7 +39,11 @@ impl Finish {
 
     #[inline]
     fn flushed(self, format: Float, value: f64) -> f64 {
-        if self.flush && value.abs() < format.smallest_normal() { 0f64.copysign(value) } else { value }
+        if self.flush && value.abs() < format.smallest_normal() {
+            0f64.copysign(value)
+        } else {
+            value
+        }
     }
 
     #[inline]
@@ -45,7 +54,13 @@ impl Finish {
     #[inline]
     pub fn write(self, format: Float, value: f64) -> u64 {
         let value = match value {
-            _ if self.unit => if value > 0.0 { value.min(1.0) } else { 0.0 },
+            _ if self.unit => {
+                if value > 0.0 {
+                    value.min(1.0)
+                } else {
+                    0.0
+                }
+            }
             ..0.0 if self.relu => 0.0,
             _ => self.flushed(format, value),
         };
@@ -73,11 +88,28 @@ pub fn maximum(a: f64, b: f64) -> f64 {
     -minimum(-a, -b)
 }
 
+/// `a * b + c` in each lane, in the form that `pulp` compiles for CPUs that have the instruction.
+struct Fma([[f32; 32]; 3]);
+
+impl pulp::WithSimd for Fma {
+    type Output = [f32; 32];
+
+    #[inline(always)]
+    fn with_simd<S: pulp::Simd>(self, _: S) -> [f32; 32] {
+        let [a, b, mut sums] = self.0;
+        for lane in 0..32 {
+            sums[lane] = a[lane].mul_add(b[lane], sums[lane]);
+        }
+        sums
+    }
+}
+
 /// The four f32 instructions that kernels spend their time in, computed by the CPU's own.
 fn common(op: &mut Decoder) -> Decoded {
     // NVIDIA's chips make one NaN of all. AMD's keep an operand's sign and payload, as CPUs do.
     let one_nan = matches!(op.chip, Chip::Nvidia(_));
-    let result = move |it: f32| if one_nan && it.is_nan() { f32::from_bits(0x7FFF_FFFF) } else { it };
+    let result =
+        move |it: f32| if one_nan && it.is_nan() { f32::from_bits(0x7FFF_FFFF) } else { it };
     match op.opcode {
         "add" => op.binary(move |a: f32, b: f32| result(a + b)),
         "sub" => op.binary(move |a: f32, b: f32| result(a - b)),
@@ -85,17 +117,8 @@ fn common(op: &mut Decoder) -> Decoded {
         _ => {
             let ([d, a, b, c], cpu) = (op.all()?, pulp::Arch::new());
             Action::compute(move |registers, mask| {
-                let [a, b, c] = [a, b, c].map(|it| registers.get::<f32>(it));
-                let mut sums = [0.0; 32];
-                cpu.dispatch(
-                    #[inline(always)]
-                    || {
-                        for lane in 0..32 {
-                            sums[lane] = result(a[lane].mul_add(b[lane], c[lane]));
-                        }
-                    },
-                );
-                registers.set(d, mask, sums);
+                let sums = cpu.dispatch(Fma([a, b, c].map(|it| registers.get(it))));
+                registers.set(d, mask, from_fn(|lane| result(sums[lane])));
             })
         }
     }
@@ -108,7 +131,9 @@ pub fn decode(op: &mut Decoder, format: Float, paired: bool) -> Decoded {
     let sign = (1u64 | u64::from(paired) << width) << (width - 1);
     let opcode = op.opcode;
     let (count, f): (_, fn([f64; 3]) -> f64) = match opcode {
-        "add" | "sub" | "mul" | "fma" if format == Float::F32 && finish == Finish::PLAIN => return common(op),
+        "add" | "sub" | "mul" | "fma" if format == Float::F32 && finish == Finish::PLAIN => {
+            return common(op);
+        }
         "neg" if !finish.flush => return op.on_bits(1, move |[a, ..]| a ^ sign),
         "abs" if !finish.flush => return op.on_bits(1, move |[a, ..]| a & !sign),
         "copysign" => return op.on_bits(2, move |[a, b, ..]| a & sign | b & !sign),
@@ -126,8 +151,12 @@ pub fn decode(op: &mut Decoder, format: Float, paired: bool) -> Decoded {
         "fma" if format == Float::F64 => (3, |[a, b, c]| a.mul_add(b, c)),
         // The product of narrower values is exact in f64.
         "fma" => (3, |[a, b, c]| a * b + c),
-        "min" if op.has("NaN") => (2, |[a, b, _]| if a.is_nan() || b.is_nan() { f64::NAN } else { minimum(a, b) }),
-        "max" if op.has("NaN") => (2, |[a, b, _]| if a.is_nan() || b.is_nan() { f64::NAN } else { maximum(a, b) }),
+        "min" if op.has("NaN") => {
+            (2, |[a, b, _]| if a.is_nan() || b.is_nan() { f64::NAN } else { minimum(a, b) })
+        }
+        "max" if op.has("NaN") => {
+            (2, |[a, b, _]| if a.is_nan() || b.is_nan() { f64::NAN } else { maximum(a, b) })
+        }
         "min" => (2, |[a, b, _]| minimum(a, b)),
         "max" => (2, |[a, b, _]| maximum(a, b)),
         "rcp" => (1, |[a, ..]| 1.0 / a),
@@ -144,7 +173,9 @@ pub fn decode(op: &mut Decoder, format: Float, paired: bool) -> Decoded {
         return None;
     }
     op.on_bits(count, move |sources| {
-        let part = |shift: u32| finish.write(format, f(from_fn(|i| finish.read(format, sources[i] >> shift)))) << shift;
+        let part = |shift: u32| {
+            finish.write(format, f(from_fn(|i| finish.read(format, sources[i] >> shift)))) << shift
+        };
         if paired { part(0) | part(width) } else { part(0) }
     })
 }

@@ -6,7 +6,9 @@ use crate::ptx::{Action, Decoded, Decoder, Meeting};
 pub fn mov(op: &mut Decoder) -> Decoded {
     let ty = op.last()?;
     let (width, to) = (if ty == "pred" { 32 } else { width_of(ty)? }, op.vector(0)?);
-    if let ("%clock" | "%clock64" | "%globaltimer" | "%globaltimer_lo", &[to]) = (op.text(1)?, &to[..]) {
+    if let ("%clock" | "%clock64" | "%globaltimer" | "%globaltimer_lo", &[to]) =
+        (op.text(1)?, &to[..])
+    {
         return Action::effect(Meeting::Nobody, move |block, warp, mask| {
             block.clock += 1;
             block.warps[warp].registers.set_bits(to, mask, [block.clock; 32]);
@@ -88,15 +90,23 @@ pub fn fields(op: &mut Decoder) -> Decoded {
     match op.opcode {
         "prmt" => op.ternary(permute),
         "shf" => {
-            let (left, wraps) = (op.one_of(&["l", "r"])? == "l", op.one_of(&["wrap", "clamp"])? == "wrap");
+            let (left, wraps) =
+                (op.one_of(&["l", "r"])? == "l", op.one_of(&["wrap", "clamp"])? == "wrap");
             op.ternary(move |low: u32, high, by: u32| {
-                let (both, by) = (u64::from(high) << 32 | u64::from(low), if wraps { by % 32 } else { by.min(32) });
+                let (both, by) = (
+                    u64::from(high) << 32 | u64::from(low),
+                    if wraps { by % 32 } else { by.min(32) },
+                );
                 (if left { both << by >> 32 } else { both >> by }) as u32
             })
         }
         "bfe" => op.on_bits(3, move |[a, start, len, _]| {
             let (a, start) = (extend(a, width, signed), (start & 0xFF) as u32);
-            let field = if signed { (a as i64).unbounded_shr(start) as u64 } else { a.unbounded_shr(start) };
+            let field = if signed {
+                (a as i64).unbounded_shr(start) as u64
+            } else {
+                a.unbounded_shr(start)
+            };
             if len & 0xFF == 0 { 0 } else { extend(field, (len & 0xFF).min(64) as u32, signed) }
         }),
         "bfi" => op.on_bits(4, |[field, into, start, len]| {
@@ -111,12 +121,16 @@ pub fn fields(op: &mut Decoder) -> Decoded {
             })
         }
         "brev" => op.on_bits(1, move |[a, ..]| a.reverse_bits() >> (64 - width)),
-        "clz" => op.on_bits(1, move |[a, ..]| (a << (64 - width)).leading_zeros().min(width).into()),
+        "clz" => {
+            op.on_bits(1, move |[a, ..]| (a << (64 - width)).leading_zeros().min(width).into())
+        }
         "popc" => op.on_bits(1, move |[a, ..]| (a << (64 - width)).count_ones().into()),
         "dp4a" => {
             let a_signed = op.one_of(&["u32", "s32"])? == "s32";
             op.on_bits(3, move |[a, b, c, _]| {
-                let term = |shift| extend(a >> shift, 8, a_signed).wrapping_mul(extend(b >> shift, 8, signed));
+                let term = |shift| {
+                    extend(a >> shift, 8, a_signed).wrapping_mul(extend(b >> shift, 8, signed))
+                };
                 [0, 8, 16, 24].map(term).into_iter().fold(c, u64::wrapping_add)
             })
         }

@@ -36,7 +36,10 @@ impl Type {
         match (name.strip_suffix("x2"), Float::named(name)) {
             (Some(each), _) => Float::named(each).map(Self::Pair),
             (_, Some(format)) => Some(Self::Float(format)),
-            _ => Some(Self::Integer(Integer { width: width_of(name)?, signed: name.starts_with('s') })),
+            _ => Some(Self::Integer(Integer {
+                width: width_of(name)?,
+                signed: name.starts_with('s'),
+            })),
         }
     }
 }
@@ -48,7 +51,9 @@ pub fn cvt(op: &mut Decoder) -> Decoded {
     if let (Type::Integer(to), Type::Integer(from)) = (to, from) {
         return match op.has("sat") {
             true => op.on_bits(1, move |[a, ..]| to.saturated(from.value(a))),
-            false => op.on_bits(1, move |[a, ..]| extend(extend(a, from.width, from.signed), to.width, to.signed)),
+            false => op.on_bits(1, move |[a, ..]| {
+                extend(extend(a, from.width, from.signed), to.width, to.signed)
+            }),
         };
     }
     let finish = Finish::take(op);
@@ -56,16 +61,17 @@ pub fn cvt(op: &mut Decoder) -> Decoded {
         (Type::Float(to), Type::Integer(from), None) => {
             op.on_bits(1, move |[a, ..]| finish.write(to, from.value(a) as f64))
         }
-        (Type::Integer(to), Type::Float(from), Some(whole)) => {
-            op.on_bits(1, move |[a, ..]| to.saturated(whole.to_integer(finish.read(from, a)) as i128))
-        }
+        (Type::Integer(to), Type::Float(from), Some(whole)) => op.on_bits(1, move |[a, ..]| {
+            to.saturated(whole.to_integer(finish.read(from, a)) as i128)
+        }),
         (Type::Float(to), Type::Float(from), _) => op.on_bits(1, move |[a, ..]| {
             let value = finish.read(from, a);
             finish.write(to, whole.map_or(value, |whole| whole.to_integer(value)))
         }),
         // The first source goes in the high bits.
         (Type::Pair(to), Type::Float(from), None) => op.on_bits(2, move |[high, low, ..]| {
-            finish.write(to, finish.read(from, high)) << to.width() | finish.write(to, finish.read(from, low))
+            finish.write(to, finish.read(from, high)) << to.width()
+                | finish.write(to, finish.read(from, low))
         }),
         (Type::Pair(to), Type::Pair(from), None) => {
             let convert = move |code: u64| finish.write(to, finish.read(from, code));

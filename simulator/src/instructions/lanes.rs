@@ -46,22 +46,31 @@ pub fn exchange(op: &mut Decoder) -> Decoded {
                 "idx" => |lane, index, segment| lane & segment | index & !segment,
                 _ => return None,
             };
-            let (up, sources) = (mode == "up", [op.register(1)?, op.register(2)?, op.register(3)?, members]);
+            let (up, sources) =
+                (mode == "up", [op.register(1)?, op.register(2)?, op.register(3)?, members]);
             Action::effect(meeting, move |block, warp, mask| {
                 let registers = &mut block.warps[warp].registers;
                 let [values, operands, limits, members] = sources.map(|it| *registers.words(it));
                 let (mut taken, mut valid) = ([0; 32], [false; 32]);
                 for lane in lanes(mask) {
-                    let (clamp, segment) = (limits[lane] as i32 & 31, limits[lane] as i32 >> 8 & 31);
+                    let (clamp, segment) =
+                        (limits[lane] as i32 & 31, limits[lane] as i32 >> 8 & 31);
                     let limit = lane as i32 & segment | clamp & !segment;
                     let from = source(lane as i32, operands[lane] as i32 & 31, segment);
                     valid[lane] = if up { from >= limit } else { from <= limit };
                     let from = if valid[lane] { from as usize } else { lane };
-                    require!((mask & members[lane]) >> from & 1 == 1, Misuse, "lane {lane} shuffles from lane {from}, which is absent");
+                    require!(
+                        (mask & members[lane]) >> from & 1 == 1,
+                        Misuse,
+                        "lane {lane} shuffles from lane {from}, which is absent"
+                    );
                     taken[lane] = values[from];
                 }
                 registers.set(results[0], mask, taken);
-                results.get(1).into_iter().for_each(|&predicate| registers.set(predicate, mask, valid));
+                results
+                    .get(1)
+                    .into_iter()
+                    .for_each(|&predicate| registers.set(predicate, mask, valid));
                 Ok(())
             })
         }

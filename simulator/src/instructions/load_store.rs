@@ -9,9 +9,11 @@ use crate::ptx::{Action, Address, Decoded, Decoder, Meeting};
 use crate::tensor_map::TensorMap;
 
 /// Hints for caches. One block runs at a time, and every access goes straight to memory.
-const CACHING: &[&str] = &["nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L2::64B", "L2::128B", "L2::256B"];
-pub const ORDERING: &[&str] =
-    &["weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "cta", "gpu", "gl", "sys"];
+const CACHING: &[&str] =
+    &["nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L2::64B", "L2::128B", "L2::256B"];
+pub const ORDERING: &[&str] = &[
+    "weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "cta", "gpu", "gl", "sys",
+];
 
 impl Address {
     /// Each lane's address.
@@ -22,7 +24,14 @@ impl Address {
     }
 
     /// [`Address::of`], for an access of `len` bytes that is to be counted.
-    pub fn accessed(self, block: &mut Block, warp: usize, mask: Mask, space: Space, len: usize) -> [u64; 32] {
+    pub fn accessed(
+        self,
+        block: &mut Block,
+        warp: usize,
+        mask: Mask,
+        space: Space,
+        len: usize,
+    ) -> [u64; 32] {
         let addresses = self.of(block, warp);
         if let Some(counts) = &mut block.counts {
             counts.access(space, &addresses, mask, len);
@@ -60,24 +69,45 @@ pub fn load_or_store(op: &mut Decoder) -> Decoded {
     type Data = [[u8; 40]; 32];
     if !loads {
         return Action::effect(Meeting::Nobody, move |block, warp, mask| {
-            let (addresses, mut data): (_, Data) = (address.accessed(block, warp, mask, space, len), [[0; 40]; 32]);
+            let (addresses, mut data): (_, Data) =
+                (address.accessed(block, warp, mask, space, len), [[0; 40]; 32]);
             for (place, &register) in registers.iter().enumerate() {
-                for (bytes, bits) in data.iter_mut().zip(block.warps[warp].registers.bits(register)) {
+                for (bytes, bits) in data.iter_mut().zip(block.warps[warp].registers.bits(register))
+                {
                     bytes[place * size..][..8].copy_from_slice(&bits.to_le_bytes());
                 }
             }
             lanes(mask).try_for_each(|lane| {
-                block.write(block.thread(warp, Some(lane)), space, addresses[lane], &data[lane][..len], Use::Write)
+                block.write(
+                    block.thread(warp, Some(lane)),
+                    space,
+                    addresses[lane],
+                    &data[lane][..len],
+                    Use::Write,
+                )
             })
         });
     }
     Action::effect(Meeting::Nobody, move |block, warp, mask| {
-        let (addresses, mut data): (_, Data) = (address.accessed(block, warp, mask, space, len), [[0; 40]; 32]);
+        let (addresses, mut data): (_, Data) =
+            (address.accessed(block, warp, mask, space, len), [[0; 40]; 32]);
         for lane in lanes(mask) {
-            block.read(block.thread(warp, Some(lane)), space, addresses[lane], &mut data[lane][..len], Use::Read)?;
+            block.read(
+                block.thread(warp, Some(lane)),
+                space,
+                addresses[lane],
+                &mut data[lane][..len],
+                Use::Read,
+            )?;
         }
         for (place, &register) in registers.iter().enumerate() {
-            let value = |lane: usize| extend(bytemuck::pod_read_unaligned(&data[lane][place * size..][..8]), width, signed);
+            let value = |lane: usize| {
+                extend(
+                    bytemuck::pod_read_unaligned(&data[lane][place * size..][..8]),
+                    width,
+                    signed,
+                )
+            };
             block.warps[warp].registers.set_bits(register, mask, std::array::from_fn(value));
         }
         Ok(())
@@ -98,8 +128,12 @@ pub fn atomic(op: &mut Decoder) -> Decoded {
         "xor" => |[old, a, _], _| old ^ a,
         "exch" => |[_, a, _], _| a,
         "cas" => |[old, expected, new], _| if old == expected { new } else { old },
-        "min" => |[old, a, _], signed| if signed { (old as i64).min(a as i64) as u64 } else { old.min(a) },
-        "max" => |[old, a, _], signed| if signed { (old as i64).max(a as i64) as u64 } else { old.max(a) },
+        "min" => |[old, a, _], signed| {
+            if signed { (old as i64).min(a as i64) as u64 } else { old.min(a) }
+        },
+        "max" => |[old, a, _], signed| {
+            if signed { (old as i64).max(a as i64) as u64 } else { old.max(a) }
+        },
         _ => return None,
     };
     // `red` is `atom` with no result.
@@ -115,8 +149,13 @@ pub fn atomic(op: &mut Decoder) -> Decoded {
             block.read(thread, space, addresses[lane], &mut bytes[..len], Use::Atomic)?;
             olds[lane] = u64::from_le_bytes(bytes);
             let new = match float {
-                Some(format) => Finish::PLAIN.write(format, format.value(olds[lane]) + format.value(a[lane])),
-                None => combine([olds[lane], a[lane], b[lane]].map(|it| extend(it, width, signed)), signed),
+                Some(format) => {
+                    Finish::PLAIN.write(format, format.value(olds[lane]) + format.value(a[lane]))
+                }
+                None => combine(
+                    [olds[lane], a[lane], b[lane]].map(|it| extend(it, width, signed)),
+                    signed,
+                ),
             };
             block.write(thread, space, addresses[lane], &new.to_le_bytes()[..len], Use::Atomic)?;
         }
@@ -154,13 +193,18 @@ fn thread_copy(op: &mut Decoder) -> Decoded {
     let present = op.register(op.operand_count() - 1)?;
     Action::effect(Meeting::Nobody, move |block, warp, mask| {
         let present = *block.warps[warp].registers.words(present);
-        let reading = lanes(mask).filter(|&lane| present[lane] > 0).fold(0, |all, lane| all | 1 << lane);
+        let reading =
+            lanes(mask).filter(|&lane| present[lane] > 0).fold(0, |all, lane| all | 1 << lane);
         let to = to.accessed(block, warp, mask, Space::Shared, len);
         let from = from.accessed(block, warp, reading, Space::Global, len);
         lanes(mask).try_for_each(|lane| {
             let (present, from, mut bytes) = (present[lane] as usize, from[lane], [0; 16]);
             require!(present <= len, Misuse, "a copy of {len} bytes cannot read {present}");
-            require!(from.is_multiple_of(len as u64), Misaligned, "{from:#x} is not a multiple of {len}");
+            require!(
+                from.is_multiple_of(len as u64),
+                Misaligned,
+                "{from:#x} is not a multiple of {len}"
+            );
             if present > 0 {
                 block.memory.read(from, &mut bytes[..present])?;
             }
@@ -181,11 +225,14 @@ fn tile_copy(op: &mut Decoder) -> Decoded {
     Action::effect(Meeting::Nobody, move |block, warp, mask| {
         let (to, barrier) = (to.of(block, warp), barrier.of(block, warp));
         lanes(mask).try_for_each(|lane| {
-            let (registers, thread) = (&block.warps[warp].registers, block.thread(warp, Some(lane)));
-            let corner: Vec<_> = corner.iter().map(|&it| i64::from(registers.words(it)[lane] as i32)).collect();
+            let (registers, thread) =
+                (&block.warps[warp].registers, block.thread(warp, Some(lane)));
+            let corner: Vec<_> =
+                corner.iter().map(|&it| i64::from(registers.words(it)[lane] as i32)).collect();
             let mut bytes = [0; 128];
             block.read(thread, Space::Generic, registers.bits(map)[lane], &mut bytes, Use::Read)?;
-            let (to, barrier) = (in_shared(Space::Shared, to[lane])?, in_shared(Space::Shared, barrier[lane])?);
+            let (to, barrier) =
+                (in_shared(Space::Shared, to[lane])?, in_shared(Space::Shared, barrier[lane])?);
             block.start_tile_copy(thread, &TensorMap::from_bytes(&bytes)?, &corner, to, barrier)
         })
     })

@@ -32,7 +32,11 @@ pub fn mma(op: &mut Decoder) -> Decoded {
     let (a, b) = (op.find(Float::named)?, op.find(Float::named)?);
     let words = depth * a.width() as usize / 128;
     let mut fragment = |operand, len: usize, layout| {
-        Some(Fragment { registers: op.vector(operand).filter(|it| it.len() == len)?, warps: 1, layout })
+        Some(Fragment {
+            registers: op.vector(operand).filter(|it| it.len() == len)?,
+            warps: 1,
+            layout,
+        })
     };
     let instruction = InRegisters {
         d: fragment(0, 4, sum_layout as fn(_, _) -> _)?,
@@ -40,7 +44,11 @@ pub fn mma(op: &mut Decoder) -> Decoded {
         b: (fragment(2, words, b_layout)?, Reader::new(b)),
         c: fragment(3, 4, sum_layout)?,
         // On Hopper and on the data centre's Blackwell, the assembler makes 16-bit work of FP8.
-        adder: if a.width() == 8 && !matches!(op.chip, Chip::Nvidia(90..120)) { Adder::SHORT } else { Adder::NVIDIA },
+        adder: if a.width() == 8 && !matches!(op.chip, Chip::Nvidia(90..120)) {
+            Adder::SHORT
+        } else {
+            Adder::NVIDIA
+        },
     };
     Action::effect(Meeting::Warps(1), move |block, warp, _| instruction.run(block, warp))
 }
@@ -50,7 +58,8 @@ pub fn move_matrices(op: &mut Decoder) -> Decoded {
     op.needs(&["sync", "aligned", "m8n8", "b16"])?;
     let (loads, transposed) = (op.opcode == "ldmatrix", op.has("trans"));
     let space = op.find(Space::named).unwrap_or(Space::Generic);
-    let count = op.find(|name| name.strip_prefix('x')?.parse().ok()).filter(|it| [1, 2, 4].contains(it))?;
+    let count =
+        op.find(|name| name.strip_prefix('x')?.parse().ok()).filter(|it| [1, 2, 4].contains(it))?;
     let registers = op.vector(usize::from(!loads)).filter(|it| it.len() == count)?;
     let address = op.address(usize::from(loads))?;
     Action::effect(Meeting::Warps(1), move |block, warp, mask| {
@@ -60,11 +69,20 @@ pub fn move_matrices(op: &mut Decoder) -> Decoded {
             let mut rows = [0; 8];
             for (row, &address) in rows.iter_mut().zip(&addresses[8 * matrix..]) {
                 *row = in_shared(space, address)?;
-                block.touch_shared(block.thread(warp, None), *row, 16, 16, if loads { Use::Read } else { Use::Write })?;
+                block.touch_shared(
+                    block.thread(warp, None),
+                    *row,
+                    16,
+                    16,
+                    if loads { Use::Read } else { Use::Write },
+                )?;
             }
             let mut words = *block.warps[warp].registers.words(register);
-            for (place, held) in bytemuck::cast_slice_mut::<_, [u8; 2]>(&mut words).iter_mut().enumerate() {
-                let (row, column) = if transposed { (place % 8, place / 8) } else { (place / 8, place % 8) };
+            for (place, held) in
+                bytemuck::cast_slice_mut::<_, [u8; 2]>(&mut words).iter_mut().enumerate()
+            {
+                let (row, column) =
+                    if transposed { (place % 8, place / 8) } else { (place / 8, place % 8) };
                 let stored = &mut block.shared[rows[row] + 2 * column..][..2];
                 if loads { held.copy_from_slice(stored) } else { stored.copy_from_slice(held) }
             }

@@ -28,11 +28,15 @@ pub fn decode(op: &mut Decoder) -> Decoded {
             op.ignore(&["uni"]);
             Some(Action::Exit)
         }
-        "trap" => Action::effect(Meeting::Nobody, |_, _, _| Err(Fault::Trap("the kernel stopped itself".into()))),
+        "trap" => Action::effect(Meeting::Nobody, |_, _, _| {
+            Err(Fault::Trap("the kernel stopped itself".into()))
+        }),
         "mov" => bits::mov(op),
         "selp" => bits::select(op),
         "and" | "or" | "xor" | "not" | "lop3" => bits::logic(op),
-        "shf" | "prmt" | "bfe" | "bfi" | "bfind" | "brev" | "clz" | "popc" | "dp4a" => bits::fields(op),
+        "shf" | "prmt" | "bfe" | "bfi" | "bfind" | "brev" | "clz" | "popc" | "dp4a" => {
+            bits::fields(op)
+        }
         "cvt" => convert::cvt(op),
         "cvta" => load_store::cvta(op),
         "ld" | "st" => load_store::load_or_store(op),
@@ -60,7 +64,8 @@ pub fn decode(op: &mut Decoder) -> Decoded {
 /// The bits of a type such as `u16` or `f16x2`.
 fn width_of(ty: &str) -> Option<u32> {
     let lanes = if ty.ends_with("x2") { 2 } else { 1 };
-    let integer = || ty.strip_prefix(['b', 'u', 's'])?.parse().ok().filter(|it| [8, 16, 32, 64].contains(it));
+    let integer =
+        || ty.strip_prefix(['b', 'u', 's'])?.parse().ok().filter(|it| [8, 16, 32, 64].contains(it));
     Float::named(ty.trim_end_matches("x2")).map(|format| lanes * format.width()).or_else(integer)
 }
 

@@ -5,7 +5,7 @@
 //! exactly. Subnormal operands are not normalised first, so they cost it bits.
 
 use crate::fault::{Result, require};
-use crate::float::{Float, Rounding, power_of_two};
+use crate::float::{Float, power_of_two};
 use crate::machine::{Block, Mask, Register};
 
 /// The outputs that are computed together, so that the CPU's vectors are used.
@@ -16,15 +16,15 @@ const WIDTH: usize = 8;
 pub struct Adder {
     /// The bits that it keeps below the largest product's leading one.
     fraction_bits: i32,
-    result: Float,
-    rounding: Rounding,
+    /// The fraction bits that its result is cut to, before that is rounded to the nearest f32.
+    result_bits: u32,
 }
 
 impl Adder {
-    pub const NVIDIA: Self = Self { fraction_bits: 24, result: Float::F32, rounding: Rounding::TowardZero };
+    pub const NVIDIA: Self = Self { fraction_bits: 24, result_bits: 23 };
     /// For FP8 on Ada and on Hopper's `wgmma`. It is assumed of later chips too, as the worst case.
-    pub const SHORT: Self = Self { fraction_bits: 13, result: Float::SHORT_SUM, ..Self::NVIDIA };
-    pub const AMD: Self = Self { rounding: Rounding::NearestEven, ..Self::NVIDIA };
+    pub const SHORT: Self = Self { fraction_bits: 13, result_bits: 13 };
+    pub const AMD: Self = Self { fraction_bits: 24, result_bits: 31 };
 }
 
 /// Reads one format's codes. The narrow ones come from a table.
@@ -74,7 +74,12 @@ pub struct Operand {
 impl Operand {
     pub fn new(rows: usize, depth: usize, format: Float) -> Self {
         let zeros = vec![[0.0; WIDTH]; rows / WIDTH * depth];
-        Self { depth, smallest_normal: format.smallest_normal(), values: zeros.clone(), exponents: zeros }
+        Self {
+            depth,
+            smallest_normal: format.smallest_normal(),
+            values: zeros.clone(),
+            exponents: zeros,
+        }
     }
 
     fn rows(&self) -> usize {
@@ -102,7 +107,11 @@ impl Fragment {
     /// Every thread must take part in a matrix instruction.
     pub fn check_present(&self, block: &Block, first: usize) -> Result {
         let whole = |warp: usize| block.warps.get(warp).is_some_and(|it| it.live() == Mask::MAX);
-        require!((first..first + self.warps).all(whole), Misuse, "lanes are absent from a matrix instruction");
+        require!(
+            (first..first + self.warps).all(whole),
+            Misuse,
+            "lanes are absent from a matrix instruction"
+        );
         Ok(())
     }
 
@@ -111,7 +120,9 @@ impl Fragment {
     pub fn visit(&self, block: &Block, first: usize, mut visit: impl FnMut(usize, usize, u32)) {
         for warp in 0..self.warps {
             for (number, &register) in self.registers.iter().enumerate() {
-                for (lane, &word) in block.warps[first + warp].registers.words(register).iter().enumerate() {
+                for (lane, &word) in
+                    block.warps[first + warp].registers.words(register).iter().enumerate()
+                {
                     let (row, column) = (self.layout)(32 * warp + lane, number);
                     visit(row, column, word);
                 }
@@ -122,9 +133,12 @@ impl Fragment {
     /// The operand of so many rows that these registers hold.
     pub fn operand(&self, block: &Block, first: usize, rows: usize, reader: &Reader) -> Operand {
         let each = reader.per_word();
-        let mut operand = Operand::new(rows, 32 * self.warps * self.registers.len() * each / rows, reader.format);
+        let mut operand =
+            Operand::new(rows, 32 * self.warps * self.registers.len() * each / rows, reader.format);
         self.visit(block, first, |row, column, word| {
-            (0..each).for_each(|place| operand.set(row, column * each + place, reader.value(word, place)));
+            (0..each).for_each(|place| {
+                operand.set(row, column * each + place, reader.value(word, place))
+            });
         });
         operand
     }
@@ -132,7 +146,9 @@ impl Fragment {
     /// The f32 matrix that these registers hold, row by row.
     pub fn sums(&self, block: &Block, first: usize, columns: usize) -> Vec<f32> {
         let mut sums = vec![0.0; 32 * self.warps * self.registers.len()];
-        self.visit(block, first, |row, column, word| sums[row * columns + column] = f32::from_bits(word));
+        self.visit(block, first, |row, column, word| {
+            sums[row * columns + column] = f32::from_bits(word)
+        });
         sums
     }
 
@@ -143,7 +159,11 @@ impl Fragment {
                     let (row, column) = (self.layout)(32 * warp + lane, number);
                     sums[row * columns + column]
                 };
-                block.warps[first + warp].registers.set(register, Mask::MAX, std::array::from_fn(sum));
+                block.warps[first + warp].registers.set(
+                    register,
+                    Mask::MAX,
+                    std::array::from_fn(sum),
+                );
             }
         }
     }
@@ -155,22 +175,41 @@ impl Adder {
         if let Some(counts) = &mut block.counts {
             counts.multiply_adds += (sums.len() * a.depth) as u64;
         }
-        let (depth, across) = (a.depth, b.rows() / WIDTH);
-        pulp::Arch::new().dispatch(
-            #[inline(always)]
-            || {
-                for (piece, sums) in sums.as_chunks_mut::<WIDTH>().0.iter_mut().enumerate() {
-                    let (row, columns) = (piece / across, piece % across);
-                    self.add(a, row / WIDTH * depth, row % WIDTH, b, columns * depth, sums);
-                }
-            },
-        );
+        pulp::Arch::new().dispatch(Product { adder: self, a, b, sums });
     }
+}
 
-    /// Adds one row of A, times `WIDTH` columns of B, to as many sums.
+/// A product, in the form that `pulp` compiles for each of the CPU's instruction sets.
+struct Product<'a> {
+    adder: Adder,
+    a: &'a Operand,
+    b: &'a Operand,
+    sums: &'a mut [f32],
+}
+
+impl pulp::WithSimd for Product<'_> {
+    type Output = ();
+
     #[inline(always)]
-    fn add(self, a: &Operand, a_start: usize, row: usize, b: &Operand, b_start: usize, sums: &mut [f32; WIDTH]) {
-        let (in_a, in_b) = (a_start..a_start + a.depth, b_start..b_start + a.depth);
+    fn with_simd<S: pulp::Simd>(self, _: S) {
+        let across = self.b.rows() / WIDTH;
+        for (piece, sums) in self.sums.as_chunks_mut::<WIDTH>().0.iter_mut().enumerate() {
+            self.adder.add((self.a, piece / across), (self.b, piece % across * WIDTH), sums);
+        }
+    }
+}
+
+impl Adder {
+    /// Adds one row of A, times `WIDTH` columns of B from the given one on, to as many sums.
+    #[inline(always)]
+    fn add(
+        self,
+        (a, row): (&Operand, usize),
+        (b, column): (&Operand, usize),
+        sums: &mut [f32; WIDTH],
+    ) {
+        let [in_a, in_b] = [row, column].map(|it| it / WIDTH * a.depth..(it / WIDTH + 1) * a.depth);
+        let row = row % WIDTH;
         // Products are far above this floor, which only keeps a sum of zeros from dividing by zero.
         let mut top = [power_of_two(-300); WIDTH];
         for i in 0..WIDTH {
@@ -194,10 +233,8 @@ impl Adder {
             }
         }
         for i in 0..WIDTH {
-            let exact = total[i] / scale[i];
-            // Overflow gives infinity, though the sum is otherwise rounded toward zero.
-            let rounding = if exact.abs() > f32::MAX.into() { Rounding::NearestEven } else { self.rounding };
-            sums[i] = f32::from_bits(self.result.bits(exact, rounding, false) as u32);
+            let cut = (total[i] / scale[i]).to_bits() & u64::MAX << (52 - self.result_bits);
+            sums[i] = f64::from_bits(cut) as f32;
         }
     }
 }

@@ -21,7 +21,9 @@ const ROW_BYTES: usize = 32;
 /// The value of a register that must be the same in the whole warpgroup.
 fn uniform(block: &Block, first: usize, register: Register) -> Result<u64> {
     let value = block.warps[first].registers.bits(register)[0];
-    let same = block.warps[first..first + WARPS].iter().all(|warp| warp.registers.bits(register) == [value; 32]);
+    let same = block.warps[first..first + WARPS]
+        .iter()
+        .all(|warp| warp.registers.bits(register) == [value; 32]);
     require!(same, Misuse, "the threads of a warpgroup give different operands");
     Ok(value)
 }
@@ -48,7 +50,9 @@ fn from_shared(block: &Block, chunks: &[Range<usize>], reader: &Reader) -> Opera
     for (number, chunk) in chunks.iter().enumerate() {
         for (word, bytes) in block.shared[chunk.clone()].as_chunks::<4>().0.iter().enumerate() {
             let first = (number % 2 * 4 + word) * each;
-            (0..each).for_each(|it| operand.set(number / 2, first + it, reader.value(u32::from_le_bytes(*bytes), it)));
+            (0..each).for_each(|it| {
+                operand.set(number / 2, first + it, reader.value(u32::from_le_bytes(*bytes), it))
+            });
         }
     }
     operand
@@ -70,11 +74,17 @@ struct Multiply {
 impl Multiply {
     fn run(&self, block: &mut Block, first: usize) -> Result {
         self.sums.check_present(block, first)?;
-        require!(block.warps[first].fenced, Race, "no wgmma.fence has ordered the registers before this wgmma");
+        require!(
+            block.warps[first].fenced,
+            Race,
+            "no wgmma.fence has ordered the registers before this wgmma"
+        );
         let columns = 2 * self.sums.registers.len();
         let b_chunks = chunks(uniform(block, first, self.b.0)?, columns)?;
         let (a_chunks, a_registers) = match &self.a.0 {
-            Source::Descriptor(register) => (chunks(uniform(block, first, *register)?, ROWS)?, &[][..]),
+            Source::Descriptor(register) => {
+                (chunks(uniform(block, first, *register)?, ROWS)?, &[][..])
+            }
             Source::Registers(fragment) => (Vec::new(), &fragment.registers[..]),
         };
         // Each warp reads its own quarter of A, and all of B.
@@ -82,9 +92,16 @@ impl Multiply {
             let own = a_chunks.chunks(2 * ROWS / WARPS).nth(warp - first).unwrap_or_default();
             let shared = [own, &b_chunks].concat();
             for chunk in &shared {
-                block.touch_shared(block.thread(warp, None), chunk.start, 16, 16, Use::StartProduct)?;
+                block.touch_shared(
+                    block.thread(warp, None),
+                    chunk.start,
+                    16,
+                    16,
+                    Use::StartProduct,
+                )?;
             }
-            let (warp, registers) = (&mut block.warps[warp], [&self.sums.registers, a_registers].concat());
+            let (warp, registers) =
+                (&mut block.warps[warp], [&self.sums.registers, a_registers].concat());
             warp.products.push(Product { group: warp.product_groups, registers, shared });
         }
 
@@ -110,16 +127,26 @@ fn multiply(op: &mut Decoder) -> Decoded {
     let (a, b) = (op.find(Float::named)?, op.find(Float::named)?);
     let sums = Fragment { registers: op.vector(0)?, warps: WARPS, layout: sum_layout };
     let source = match op.vector(1)? {
-        registers if registers.len() == 4 => Source::Registers(Fragment { registers, warps: WARPS, layout: a_layout }),
+        registers if registers.len() == 4 => {
+            Source::Registers(Fragment { registers, warps: WARPS, layout: a_layout })
+        }
         registers => Source::Descriptor(registers[0]),
     };
-    let instruction = Multiply { a: (source, Reader::new(a)), b: (op.register(2)?, Reader::new(b)), sums, accumulate: op.register(3)? };
+    let instruction = Multiply {
+        a: (source, Reader::new(a)),
+        b: (op.register(2)?, Reader::new(b)),
+        sums,
+        accumulate: op.register(3)?,
+    };
     // Two operands that could negate A and B are followed by any that could transpose them.
-    let plain = (4..op.operand_count()).all(|operand| op.immediate(operand) == Some((operand < 6).into()));
-    let fits = columns.parse() == Ok(2 * instruction.sums.registers.len()) && depth.parse() == Ok(8 * ROW_BYTES as u32 / a.width());
+    let plain =
+        (4..op.operand_count()).all(|operand| op.immediate(operand) == Some((operand < 6).into()));
+    let fits = columns.parse() == Ok(2 * instruction.sums.registers.len())
+        && depth.parse() == Ok(8 * ROW_BYTES as u32 / a.width());
     // One product may follow another into the same registers with no wait between.
     op.touched.clear();
-    Action::effect(Meeting::Warps(WARPS), move |block, first, _| instruction.run(block, first)).filter(|_| plain && fits)
+    Action::effect(Meeting::Warps(WARPS), move |block, first, _| instruction.run(block, first))
+        .filter(|_| plain && fits)
 }
 
 pub fn wgmma(op: &mut Decoder) -> Decoded {
@@ -138,7 +165,8 @@ pub fn wgmma(op: &mut Decoder) -> Decoded {
             let pending = op.immediate(0)? as u32;
             Action::effect(Meeting::Warps(1), move |block, number, _| {
                 let warp = &mut block.warps[number];
-                let done = warp.products.partition_point(|it| it.group + pending < warp.product_groups);
+                let done =
+                    warp.products.partition_point(|it| it.group + pending < warp.product_groups);
                 let read = warp.products.drain(..done).flat_map(|product| product.shared);
                 read.for_each(|chunk| block.races.finish_read(number, chunk));
                 warp.fenced &= done == 0 || !warp.products.is_empty();
@@ -155,8 +183,14 @@ pub fn set_registers(op: &mut Decoder) -> Decoded {
     let wanted = op.immediate(0).filter(|it| (24..=256).contains(it) && it % 8 == 0)? as usize;
     Action::waiting(Meeting::Warps(WARPS), move |block, first, _| {
         let held = block.warps[first].register_limit;
-        require!(wanted == held || grows == (wanted > held), Misuse, "setmaxnreg goes the wrong way, from {held} to {wanted}");
-        let Some(spare) = (block.spare_registers + held).checked_sub(wanted) else { return Ok(Step::Blocked) };
+        require!(
+            wanted == held || grows == (wanted > held),
+            Misuse,
+            "setmaxnreg goes the wrong way, from {held} to {wanted}"
+        );
+        let Some(spare) = (block.spare_registers + held).checked_sub(wanted) else {
+            return Ok(Step::Blocked);
+        };
         (block.spare_registers, block.warps[first].register_limit) = (spare, wanted);
         Ok(Step::Done)
     })

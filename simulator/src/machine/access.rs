@@ -46,7 +46,8 @@ impl Space {
         let inner = [Self::Shared, Self::Local, Self::Parameter, Self::Constant];
         let shown = inner.get((address >> WINDOW_BITS).wrapping_sub(1) as usize);
         match (self, shown) {
-            (Self::Generic, Some(&space)) | (Self::Global | Self::Constant, Some(&space @ Self::Constant)) => {
+            (Self::Generic, Some(&space))
+            | (Self::Global | Self::Constant, Some(&space @ Self::Constant)) => {
                 (space, address - space.window())
             }
             (Self::Generic, None) => (Self::Global, address),
@@ -59,21 +60,37 @@ impl Space {
 
 fn within(address: u64, len: usize, size: usize, what: &str) -> Result<Range<usize>> {
     let start = address as usize;
-    require!(start.saturating_add(len) <= size, OutOfBounds, "{len} bytes at offset {start} of {size} bytes of {what}");
+    require!(
+        start.saturating_add(len) <= size,
+        OutOfBounds,
+        "{len} bytes at offset {start} of {size} bytes of {what}"
+    );
     Ok(start..start + len)
 }
 
 #[inline]
 fn aligned(address: u64, alignment: usize) -> Result {
-    require!(address & (alignment as u64 - 1) == 0, Misaligned, "{address:#x} is not a multiple of {alignment}");
+    require!(
+        address & (alignment as u64 - 1) == 0,
+        Misaligned,
+        "{address:#x} is not a multiple of {alignment}"
+    );
     Ok(())
 }
 
 impl Block<'_> {
     /// Checks a use of shared memory for its bounds, its alignment and races.
     #[inline]
-    pub fn touch_shared(&mut self, thread: Thread, address: usize, len: usize, alignment: usize, what: Use) -> Result {
-        let (offset, size) = (address as i64 - SHARED_START as i64, self.shared.len() - SHARED_START);
+    pub fn touch_shared(
+        &mut self,
+        thread: Thread,
+        address: usize,
+        len: usize,
+        alignment: usize,
+        what: Use,
+    ) -> Result {
+        let (offset, size) =
+            (address as i64 - SHARED_START as i64, self.shared.len() - SHARED_START);
         require!(
             offset >= 0 && address + len <= self.shared.len(),
             OutOfBounds,
@@ -91,7 +108,14 @@ impl Block<'_> {
 
     /// One access, of a size that is a power of two. `what` is a read or an atomic.
     #[inline]
-    pub fn read(&mut self, thread: Thread, space: Space, address: u64, into: &mut [u8], what: Use) -> Result {
+    pub fn read(
+        &mut self,
+        thread: Thread,
+        space: Space,
+        address: u64,
+        into: &mut [u8],
+        what: Use,
+    ) -> Result {
         let ((space, address), len, launch) = (space.resolve(address), into.len(), self.launch);
         aligned(address, len.min(64))?;
         let fixed = |bytes: &'_ [u8], what| within(address, len, bytes.len(), what);
@@ -101,8 +125,12 @@ impl Block<'_> {
                 into.copy_from_slice(&self.shared[address as usize..][..len]);
             }
             Space::Local => into.copy_from_slice(self.local(thread, address, len)?),
-            Space::Parameter => into.copy_from_slice(&launch.parameters[fixed(&launch.parameters, "parameters")?]),
-            Space::Constant => into.copy_from_slice(&launch.kernel.constants[fixed(&launch.kernel.constants, "constants")?]),
+            Space::Parameter => {
+                into.copy_from_slice(&launch.parameters[fixed(&launch.parameters, "parameters")?])
+            }
+            Space::Constant => into.copy_from_slice(
+                &launch.kernel.constants[fixed(&launch.kernel.constants, "constants")?],
+            ),
             Space::Global | Space::Generic => self.memory.read(address, into)?,
         }
         Ok(())
@@ -110,19 +138,34 @@ impl Block<'_> {
 
     /// One access, of a size that is a power of two. `what` is a write or an atomic.
     #[inline]
-    pub fn write(&mut self, thread: Thread, space: Space, address: u64, bytes: &[u8], what: Use) -> Result {
+    pub fn write(
+        &mut self,
+        thread: Thread,
+        space: Space,
+        address: u64,
+        bytes: &[u8],
+        what: Use,
+    ) -> Result {
         let ((space, address), len) = (space.resolve(address), bytes.len());
         aligned(address, len)?;
         match space {
             Space::Shared => {
                 let place = address as usize..address as usize + len;
                 let repeats = what == Use::Write && self.shared.get(place.clone()) == Some(bytes);
-                self.touch_shared(thread, place.start, len, 1, if repeats { Use::Rewrite } else { what })?;
+                self.touch_shared(
+                    thread,
+                    place.start,
+                    len,
+                    1,
+                    if repeats { Use::Rewrite } else { what },
+                )?;
                 self.shared[place].copy_from_slice(bytes);
             }
             Space::Local => self.local(thread, address, len)?.copy_from_slice(bytes),
             Space::Parameter | Space::Constant => {
-                return Err(Fault::Misuse("parameters and a module's variables can only be read".into()));
+                return Err(Fault::Misuse(
+                    "parameters and a module's variables can only be read".into(),
+                ));
             }
             Space::Global | Space::Generic => self.memory.write(address, bytes)?,
         }

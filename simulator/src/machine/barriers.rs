@@ -64,19 +64,37 @@ impl Block<'_> {
     }
 
     pub fn init_barrier(&mut self, thread: Thread, address: usize, arrivals: i64) -> Result {
-        require!((1..=MAX_COUNT).contains(&arrivals), Misuse, "an mbarrier cannot count {arrivals} arrivals");
+        require!(
+            (1..=MAX_COUNT).contains(&arrivals),
+            Misuse,
+            "an mbarrier cannot count {arrivals} arrivals"
+        );
         self.touch_shared(thread, address, 8, 8, Use::Write)?;
         let next = FIRST_BARRIER + self.barriers.counting.len();
         let agent = self.barriers.counting.get(&address).map_or(next, |old| old.agent);
         require!(agent < AGENTS, Misuse, "only {} mbarriers are simulated", AGENTS - FIRST_BARRIER);
         let (gathered, completed) = Default::default();
-        let new = Counting { agent, arrivals_each_phase: arrivals, arrivals, bytes: 0, phase: 0, gathered, completed };
+        let new = Counting {
+            agent,
+            arrivals_each_phase: arrivals,
+            arrivals,
+            bytes: 0,
+            phase: 0,
+            gathered,
+            completed,
+        };
         self.barriers.counting.insert(address, new);
         Ok(())
     }
 
     /// Makes a barrier expect more bytes, and then arrives so many times. Gives the phase before.
-    pub fn arrive(&mut self, thread: Thread, address: usize, bytes: i64, arrivals: i64) -> Result<u64> {
+    pub fn arrive(
+        &mut self,
+        thread: Thread,
+        address: usize,
+        bytes: i64,
+        arrivals: i64,
+    ) -> Result<u64> {
         self.touch_shared(thread, address, 8, 8, Use::Atomic)?;
         let barrier = self.barriers.at(address)?;
         if arrivals > 0 {
@@ -96,8 +114,16 @@ impl Block<'_> {
         let barrier = self.barriers.at(address)?;
         barrier.bytes -= bytes;
         barrier.arrivals -= arrivals;
-        require!(barrier.arrivals >= 0, Misuse, "too many arrivals in one phase of the mbarrier at {address:#x}");
-        require!(barrier.bytes.abs() <= MAX_COUNT, Misuse, "too many bytes for the mbarrier at {address:#x}");
+        require!(
+            barrier.arrivals >= 0,
+            Misuse,
+            "too many arrivals in one phase of the mbarrier at {address:#x}"
+        );
+        require!(
+            barrier.bytes.abs() <= MAX_COUNT,
+            Misuse,
+            "too many bytes for the mbarrier at {address:#x}"
+        );
         if barrier.arrivals == 0 && barrier.bytes == 0 {
             self.races.release(barrier.agent, &mut barrier.gathered);
             barrier.completed = barrier.gathered.clone();

@@ -36,7 +36,8 @@ impl Block<'_> {
     pub fn wait_for_copies(&mut self, number: usize, mask: Mask, pending: Option<u32>) {
         let warp = &mut self.warps[number];
         warp.copies.retain(|&ThreadCopy { lane, group, to, len, ref bytes }| {
-            let lands = mask >> lane & 1 == 1 && pending.is_none_or(|it| group + it < warp.copy_groups[lane]);
+            let lands = mask >> lane & 1 == 1
+                && pending.is_none_or(|it| group + it < warp.copy_groups[lane]);
             if lands {
                 self.shared[to..to + len].copy_from_slice(&bytes[..len]);
                 self.races.finish_write(number, to..to + len);
@@ -45,7 +46,14 @@ impl Block<'_> {
         });
     }
 
-    pub fn start_tile_copy(&mut self, thread: Thread, map: &TensorMap, corner: &[i64], to: usize, barrier: usize) -> Result {
+    pub fn start_tile_copy(
+        &mut self,
+        thread: Thread,
+        map: &TensorMap,
+        corner: &[i64],
+        to: usize,
+        barrier: usize,
+    ) -> Result {
         require!(map.rank as usize == corner.len(), Misuse, "the tensor map has {} axes", map.rank);
         let (tile, span) = (map.tile_at(corner, self.memory)?, map.swizzle as usize);
         self.touch_shared(thread, barrier, 8, 8, Use::TileCopySignal)?;
@@ -78,7 +86,11 @@ impl Block<'_> {
     /// At the block's end. A tile that landed later would land in another block's memory.
     pub(super) fn finish_copies(&mut self) -> Result {
         (0..self.warps.len()).for_each(|warp| self.wait_for_copies(warp, Mask::MAX, None));
-        require!(self.tile_copies.is_empty(), Race, "the block ends while a tile copy is in flight");
+        require!(
+            self.tile_copies.is_empty(),
+            Race,
+            "the block ends while a tile copy is in flight"
+        );
         Ok(())
     }
 }

@@ -30,7 +30,9 @@ impl Counts {
         let touched = |mask: Mask, wanted: Space, size: u64| {
             let resolved = lanes(mask).map(|lane| space.resolve(addresses[lane]));
             let starts = resolved.filter(|&(space, _)| space == wanted).map(|(_, start)| start);
-            let mut units: Vec<_> = starts.flat_map(|it| it / size..it.saturating_add(len as u64).div_ceil(size)).collect();
+            let mut units: Vec<_> = starts
+                .flat_map(|it| it / size..it.saturating_add(len as u64).div_ceil(size))
+                .collect();
             units.sort_unstable();
             units.dedup();
             units
@@ -53,7 +55,15 @@ impl Counts {
 
 impl fmt::Display for Counts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { instructions, multiply_adds, shared_passes, bank_conflicts, global_requests, sectors, tile_bytes } = self;
+        let Self {
+            instructions,
+            multiply_adds,
+            shared_passes,
+            bank_conflicts,
+            global_requests,
+            sectors,
+            tile_bytes,
+        } = self;
         write!(
             f,
             "instructions={instructions} matrix_multiply_adds={multiply_adds} shared_passes={shared_passes} \

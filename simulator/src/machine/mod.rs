@@ -69,7 +69,8 @@ pub struct Outcome {
 
 /// The place of number `index` in a box of these sizes, with x varying fastest.
 fn coordinate(index: u64, sizes: [u32; 3], axis: usize) -> u64 {
-    index / sizes[..axis].iter().map(|&size| u64::from(size)).product::<u64>() % u64::from(sizes[axis])
+    index / sizes[..axis].iter().map(|&size| u64::from(size)).product::<u64>()
+        % u64::from(sizes[axis])
 }
 
 impl Launch {
@@ -95,11 +96,16 @@ impl Launch {
             random: schedule::Random(seed),
             stall: None,
         };
-        let result = (0..self.grid.iter().map(|&size| u64::from(size)).product()).try_for_each(|index| {
-            block.start(index);
-            block.run().map_err(|fault| block.locate(fault, index))
-        });
-        Outcome { stall: block.stall.map(|it| it.at(format!("in {}", kernel.name))), result, counts: block.counts }
+        let result =
+            (0..self.grid.iter().map(|&size| u64::from(size)).product()).try_for_each(|index| {
+                block.start(index);
+                block.run().map_err(|fault| block.locate(fault, index))
+            });
+        Outcome {
+            stall: block.stall.map(|it| it.at(format!("in {}", kernel.name))),
+            result,
+            counts: block.counts,
+        }
     }
 }
 
@@ -123,10 +129,12 @@ impl Block<'_> {
                     Preset::Constant(value) => [value; 32],
                     Preset::BlockSize(axis) => [launch.block[axis].into(); 32],
                     Preset::GridSize(axis) => [launch.grid[axis].into(); 32],
-                    Preset::Thread(axis) => {
-                        std::array::from_fn(|lane| coordinate((32 * number + lane) as u64, launch.block, axis))
-                    }
-                    Preset::Lane => std::array::from_fn(|lane| ((32 * number + lane) % self.chip.warp_size()) as u64),
+                    Preset::Thread(axis) => std::array::from_fn(|lane| {
+                        coordinate((32 * number + lane) as u64, launch.block, axis)
+                    }),
+                    Preset::Lane => std::array::from_fn(|lane| {
+                        ((32 * number + lane) % self.chip.warp_size()) as u64
+                    }),
                 };
                 warp.registers.set_bits(register, Mask::MAX, values);
             }

@@ -151,7 +151,8 @@ impl Races {
     fn is_before(&self, earlier: Access, now: Access) -> bool {
         let (agent, warp) = (usize::from(earlier.agent), usize::from(now.agent));
         let same_thread = || {
-            agent == warp && (earlier.lane == now.lane || earlier.lane == WHOLE || now.lane == WHOLE)
+            agent == warp
+                && (earlier.lane == now.lane || earlier.lane == WHOLE || now.lane == WHOLE)
         };
         let same_wave = || self.lockstep > 0 && agent / self.lockstep == warp / self.lockstep;
         earlier.time <= self.clocks[warp].seen[agent]
@@ -171,7 +172,13 @@ impl Races {
 
     /// Checks an access against earlier ones, and remembers it.
     #[inline]
-    pub fn check(&mut self, thread: Thread, bytes: Range<usize>, what: Use, kernel: &Kernel) -> Result {
+    pub fn check(
+        &mut self,
+        thread: Thread,
+        bytes: Range<usize>,
+        what: Use,
+        kernel: &Kernel,
+    ) -> Result {
         use Use::*;
         let (mut now, warps) = (self.access_by(thread), self.clocks.len());
         if matches!(what, StartCopy | StartTileCopy | StartProduct) {
@@ -234,14 +241,22 @@ impl Races {
 fn race(word: usize, earlier: Access, verb: &str, kernel: &Kernel) -> Fault {
     let (address, source) = (4 * word, &kernel.instructions[earlier.instruction as usize].source);
     Fault::Race(match (earlier.time, usize::from(earlier.agent)) {
-        (IN_FLIGHT, _) => format!("shared address {address:#x} is being {verb} by {source}, which is still in flight"),
-        (_, FIRST_BARRIER..) => format!("shared address {address:#x} was {verb} by {source}, with no wait for its barrier since"),
-        (_, warp) => format!("shared address {address:#x} was {verb} by {source} in warp {warp}, with no barrier since"),
+        (IN_FLIGHT, _) => format!(
+            "shared address {address:#x} is being {verb} by {source}, which is still in flight"
+        ),
+        (_, FIRST_BARRIER..) => format!(
+            "shared address {address:#x} was {verb} by {source}, with no wait for its barrier since"
+        ),
+        (_, warp) => format!(
+            "shared address {address:#x} was {verb} by {source} in warp {warp}, with no barrier since"
+        ),
     })
 }
 
 #[cold]
 fn unfenced(word: usize, write: Access, kernel: &Kernel) -> Fault {
     let (address, source) = (4 * word, &kernel.instructions[write.instruction as usize].source);
-    Fault::Race(format!("shared address {address:#x} was written by {source}, with no proxy fence since"))
+    Fault::Race(format!(
+        "shared address {address:#x} was written by {source}, with no proxy fence since"
+    ))
 }

@@ -86,7 +86,11 @@ impl Registers {
     pub fn set<T: Lane>(&mut self, register: Register, mask: Mask, values: [T; 32]) {
         self.put(register.index, mask, &from_fn(|lane| values[lane].to_raw() as u32));
         if size_of::<T>() == 8 {
-            self.put(register.index + 1, mask, &from_fn(|lane| (values[lane].to_raw() >> 32) as u32));
+            self.put(
+                register.index + 1,
+                mask,
+                &from_fn(|lane| (values[lane].to_raw() >> 32) as u32),
+            );
         }
     }
 

@@ -78,7 +78,9 @@ impl Block<'_> {
             warp.paths.iter().for_each(|path| waiting.entry(path.next).or_default().push(number));
         }
         let code = &self.launch.kernel.instructions;
-        let places = waiting.iter().map(|(&next, warps)| format!("warps {warps:?} wait at {}", code[next].source));
+        let places = waiting
+            .iter()
+            .map(|(&next, warps)| format!("warps {warps:?} wait at {}", code[next].source));
         Fault::Deadlock(places.collect::<Vec<_>>().join(" and "))
     }
 
@@ -90,7 +92,9 @@ impl Block<'_> {
         while ran < turn {
             let paths = &mut self.warps[number].paths;
             let ready = (0..paths.len()).filter(|&place| !paths[place].blocked);
-            let Some(place) = ready.min_by_key(|&place| code[paths[place].next].rank) else { break };
+            let Some(place) = ready.min_by_key(|&place| code[paths[place].next].rank) else {
+                break;
+            };
             let path = paths.swap_remove(place);
             // Lanes that have company must stop after each instruction, to see whether they have met.
             let most = if paths.is_empty() { turn - ran } else { 1 };
@@ -102,7 +106,13 @@ impl Block<'_> {
     }
 
     /// Runs lanes that have been taken off the warp's paths, and puts them back where they get to.
-    fn run_path(&mut self, number: usize, mut next: usize, mask: Mask, most: usize) -> Result<usize> {
+    fn run_path(
+        &mut self,
+        number: usize,
+        mut next: usize,
+        mask: Mask,
+        most: usize,
+    ) -> Result<usize> {
         let code = &self.launch.kernel.instructions;
         for ran in 0..most {
             let (instruction, warp) = (&code[next], &mut self.warps[number]);
@@ -131,7 +141,11 @@ impl Block<'_> {
                 }
                 Action::Effect(meeting, effect) => {
                     if self.meet(number, *meeting, effect, mask, active)? == Step::Blocked {
-                        self.warps[number].paths.push(super::warp::Path { next, mask, blocked: true });
+                        self.warps[number].paths.push(super::warp::Path {
+                            next,
+                            mask,
+                            blocked: true,
+                        });
                         return Ok(ran);
                     }
                 }
@@ -144,7 +158,14 @@ impl Block<'_> {
 
     /// Runs an effect, if everyone that it needs is there. `mask` is the lanes at the instruction,
     /// and `active` those of them whose guard holds.
-    fn meet(&mut self, number: usize, meeting: Meeting, effect: &Effect, mask: Mask, active: Mask) -> Result<Step> {
+    fn meet(
+        &mut self,
+        number: usize,
+        meeting: Meeting,
+        effect: &Effect,
+        mask: Mask,
+        active: Mask,
+    ) -> Result<Step> {
         let warp = &self.warps[number];
         let (elsewhere, here) = (warp.live(), warp.current);
         match meeting {
@@ -153,18 +174,28 @@ impl Block<'_> {
                 let members = warp.registers.words(members);
                 let mut wanted = 0;
                 for lane in super::lanes(active) {
-                    require!(members[lane] >> lane & 1 == 1, Misuse, "lane {lane} is not in its own mask");
+                    require!(
+                        members[lane] >> lane & 1 == 1,
+                        Misuse,
+                        "lane {lane} is not in its own mask"
+                    );
                     wanted |= members[lane];
                 }
                 let absent = wanted & mask & !active;
                 require!(absent == 0, Misuse, "the mask names the absent lanes {absent:#010x}");
-                if wanted & elsewhere == 0 { effect(self, number, active) } else { Ok(Step::Blocked) }
+                if wanted & elsewhere == 0 {
+                    effect(self, number, active)
+                } else {
+                    Ok(Step::Blocked)
+                }
             }
             Meeting::Warps(count) => {
                 require!(active == mask, Misuse, "the lanes {:#010x} are absent", mask & !active);
                 let first = number / count * count;
-                let others = (first..self.warps.len().min(first + count)).filter(|&it| it != number);
-                let arrived = |other: usize| self.warps[other].paths.iter().all(|it| it.next == here);
+                let others =
+                    (first..self.warps.len().min(first + count)).filter(|&it| it != number);
+                let arrived =
+                    |other: usize| self.warps[other].paths.iter().all(|it| it.next == here);
                 if elsewhere != 0 || !others.clone().all(arrived) {
                     return Ok(Step::Blocked);
                 }

@@ -131,7 +131,9 @@ impl<'a> Decoder<'a, '_> {
         if let Some((scope, bits @ ..=64)) = declared.or((name == "_").then_some((0, 64))) {
             let Names { registers, count, .. } = &mut *self.names;
             let allocate = || Names::allocate(count, bits == 64);
-            return Some(*self.touched.push_mut(*registers.entry((scope, name)).or_insert_with(allocate)));
+            return Some(
+                *self.touched.push_mut(*registers.entry((scope, name)).or_insert_with(allocate)),
+            );
         }
         let constant = syntax::number(name).or(self.names.addresses.get(name).copied());
         Some(self.names.preset(constant.map(Preset::Constant).or(special(name))?))
@@ -169,7 +171,10 @@ impl<'a> Decoder<'a, '_> {
     }
 
     /// `d = f(a)` in each lane.
-    pub fn unary<A: Lane, D: Lane>(&mut self, f: impl Fn(A) -> D + Send + Sync + 'static) -> Decoded {
+    pub fn unary<A: Lane, D: Lane>(
+        &mut self,
+        f: impl Fn(A) -> D + Send + Sync + 'static,
+    ) -> Decoded {
         let [d, a] = self.all()?;
         Action::compute(move |registers, mask| {
             let a = registers.get(a);
@@ -219,7 +224,9 @@ impl<'a> Decoder<'a, '_> {
 }
 
 impl Action {
-    pub fn compute(f: impl Fn(&mut crate::machine::Registers, Mask) + Send + Sync + 'static) -> Decoded {
+    pub fn compute(
+        f: impl Fn(&mut crate::machine::Registers, Mask) + Send + Sync + 'static,
+    ) -> Decoded {
         Some(Self::Compute(Box::new(f)))
     }
 
@@ -271,7 +278,11 @@ fn instruction<'a>(
     Some(Instruction { action, guard, registers: decoder.touched, rank: 0, source })
 }
 
-pub fn kernel<'a>(entry: &Entry<'a>, module: &[Variable<'a>], chip: Chip) -> Result<Kernel, String> {
+pub fn kernel<'a>(
+    entry: &Entry<'a>,
+    module: &[Variable<'a>],
+    chip: Chip,
+) -> Result<Kernel, String> {
     let (mut names, mut parameters, mut constants) = (Names::default(), Vec::new(), Vec::new());
     let (mut shared, mut local, mut parameter_bytes, mut constant_bytes) = (SHARED_START, 0, 0, 0);
     let mut variables: Vec<_> = module.iter().chain(&entry.variables).collect();
@@ -300,12 +311,22 @@ pub fn kernel<'a>(entry: &Entry<'a>, module: &[Variable<'a>], chip: Chip) -> Res
     for statement in &entry.statements {
         let unknown = || {
             let text = statement.text.split_whitespace().collect::<Vec<_>>().join(" ");
-            format!("the simulator does not know `{text}`, on line {} of {}", statement.line, entry.name)
+            format!(
+                "the simulator does not know `{text}`, on line {} of {}",
+                statement.line, entry.name
+            )
         };
-        instructions.push(instruction(statement, &entry.scopes, &mut names, chip).ok_or_else(unknown)?);
+        instructions
+            .push(instruction(statement, &entry.scopes, &mut names, chip).ok_or_else(unknown)?);
     }
     let source = "the end of the kernel".into();
-    instructions.push(Instruction { action: Action::Exit, guard: None, registers: vec![], rank: 0, source });
+    instructions.push(Instruction {
+        action: Action::Exit,
+        guard: None,
+        registers: vec![],
+        rank: 0,
+        source,
+    });
     Ok(Kernel {
         name: entry.name.into(),
         instructions,

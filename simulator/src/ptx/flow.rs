@@ -31,7 +31,10 @@ fn basic_blocks(code: &[Instruction]) -> Vec<BasicBlock> {
             _ => (None, false),
         };
         let next = (!jumps || last.guard.is_some()).then_some(number + 1);
-        BasicBlock { instructions: ends[0]..ends[1], successors: target.into_iter().chain(next).collect() }
+        BasicBlock {
+            instructions: ends[0]..ends[1],
+            successors: target.into_iter().chain(next).collect(),
+        }
     };
     starts.windows(2).enumerate().map(block).collect()
 }

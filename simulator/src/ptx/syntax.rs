@@ -70,7 +70,9 @@ pub fn number(text: &str) -> Option<u64> {
     let text = text.trim().trim_end_matches('U');
     match (text.strip_prefix('-'), text.get(..2)) {
         (Some(magnitude), _) => number(magnitude).map(u64::wrapping_neg),
-        (_, Some("0x" | "0X" | "0f" | "0F" | "0d" | "0D")) => u64::from_str_radix(&text[2..], 16).ok(),
+        (_, Some("0x" | "0X" | "0f" | "0F" | "0d" | "0D")) => {
+            u64::from_str_radix(&text[2..], 16).ok()
+        }
         _ => text.parse().ok(),
     }
 }
@@ -162,7 +164,8 @@ pub fn items(text: &str) -> Result<(Vec<Variable<'_>>, Vec<Entry<'_>>), String> 
             (head, ";") if head.contains(".func") => {}
             (head, end) => {
                 let values = if end == "=" { 1 + cursor.until(&[';'])?.0.len() } else { 0 };
-                variables.push(variable(&start[..head.len() + values]).ok_or_else(|| unknown(head))?);
+                variables
+                    .push(variable(&start[..head.len() + values]).ok_or_else(|| unknown(head))?);
             }
         }
     }
@@ -180,7 +183,9 @@ fn entry<'a>(head: &'a str, cursor: &mut Cursor<'a>) -> Result<Entry<'a>, String
     for directive in directives.split('.').skip(1) {
         let mut words = directive.split([' ', ',', '\n', '\t']);
         match words.next() {
-            Some("maxntid") => entry.max_threads = Some(words.filter_map(number).product::<u64>() as usize),
+            Some("maxntid") => {
+                entry.max_threads = Some(words.filter_map(number).product::<u64>() as usize)
+            }
             Some("minnctapersm" | "maxnreg") => {}
             _ => return Err(unknown(directive)),
         }

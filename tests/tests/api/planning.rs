@@ -3,8 +3,6 @@
 use lowbit::*;
 use std::collections::HashSet;
 
-const UNPROVEN: Tuning = Tuning { unproven: true, tile: None, stages: None, slices: None };
-
 fn path(device: &Device, m: usize, x: DType, w: Scheme) -> Result<MatmulPath> {
     Matmul::new(
         &device.zeros(x, [m, 4096])?,
@@ -14,22 +12,20 @@ fn path(device: &Device, m: usize, x: DType, w: Scheme) -> Result<MatmulPath> {
 }
 
 #[test]
-fn a_kernel_that_could_hang_is_planned_only_on_request() -> Result<()> {
+fn hoppers_large_products_take_wgmma() -> Result<()> {
     let device = Device::offline(Target::SM_90A);
-    assert_eq!(path(&device, 4096, DType::E4M3, Scheme::FP8_ROW)?.kernel, "tensor");
-    let asked = device.with_tuning(UNPROVEN);
-    let fp8 = path(&asked, 4096, DType::E4M3, Scheme::FP8_ROW)?;
+    let fp8 = path(&device, 4096, DType::E4M3, Scheme::FP8_ROW)?;
     assert_eq!(
         fp8.to_string(),
         "specialised 128x128: wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
     );
-    assert_eq!(path(&asked, 4096, DType::BF16, Scheme::NVFP4)?.tile, (256, 128));
+    assert_eq!(path(&device, 4096, DType::BF16, Scheme::NVFP4)?.tile, (256, 128));
     Ok(())
 }
 
 #[test]
 fn what_the_fast_kernel_cannot_take_goes_to_one_that_can() -> Result<()> {
-    let device = Device::offline(Target::SM_90A).with_tuning(UNPROVEN);
+    let device = Device::offline(Target::SM_90A);
     for (m, x, w) in [
         (16, DType::BF16, Scheme::MXFP4),
         (4096, DType::F32, Scheme::FP8_ROW),
@@ -50,7 +46,7 @@ fn unnumbered(source: &str) -> String {
 #[test]
 fn the_kernels_of_a_few_powers_of_two_serve_every_m() -> Result<()> {
     for target in [Target::WGSL, Target::SM_90A] {
-        let device = Device::offline(target).with_tuning(UNPROVEN);
+        let device = Device::offline(target);
         let weights = device.zeros(DType::BF16, [256, 256])?.quantize(Scheme::FP8_ROW)?;
         let kernels = |rows: &[usize]| -> Result<HashSet<_>> {
             for &m in rows {
@@ -68,7 +64,7 @@ fn the_kernels_of_a_few_powers_of_two_serve_every_m() -> Result<()> {
 #[test]
 fn no_kernel_takes_more_shared_memory_than_its_target_has() -> Result<()> {
     for target in [Target::WGSL, Target::SM_89, Target::SM_90A, Target::GFX942] {
-        let device = Device::offline(target).with_tuning(UNPROVEN);
+        let device = Device::offline(target);
         let values = device.zeros(DType::F32, [512, 16_384])?;
         for scheme in [Scheme::FP8_ROW, Scheme::MXFP6] {
             let weights = Quantize::new(&values, scheme).run_with_amax()?.0;
@@ -109,7 +105,7 @@ fn tuning_overrides_the_planner_and_keeps_the_answer() -> Result<()> {
 
 #[test]
 fn a_grouped_product_is_one_launch_that_reads_nothing_back() -> Result<()> {
-    let device = Device::offline(Target::SM_90A).with_tuning(UNPROVEN);
+    let device = Device::offline(Target::SM_90A);
     let (x, w) =
         (device.zeros(DType::E4M3, [4096, 512])?, device.zeros(DType::E4M3, [8, 1024, 512])?);
     Matmul::new(&x, &w).groups(&device.zeros(DType::U32, [8])?).run()?;
@@ -125,29 +121,7 @@ fn a_grouped_product_is_one_launch_that_reads_nothing_back() -> Result<()> {
     Ok(())
 }
 
-/// CubeCL refuses reads, uploads and fresh allocations while it records, on wgpu as on CUDA.
 #[test]
 fn a_captured_graph_replays_on_new_inputs() -> Result<()> {
-    let device = Device::parse("wgpu")?;
-    let client = device.client().unwrap();
-    let (x, sizes) = (device.tensor(&[1.0f32; 4 * 32], [4, 32])?, device.tensor(&[4u32, 0], [2])?);
-    let scheme =
-        Scheme::new(DType::E2M1, Block::Tile { rows: 1, cols: 16 }, Scale::E4M3(Global::Divides))?;
-    let w = device.tensor(&[[1.5f32; 32], [3.0; 32]].concat(), [2, 1, 32])?.quantize(scheme)?;
-    let step = || Matmul::new(&x.quantize(Scheme::MXFP8)?, &w).groups(&sizes).run();
-
-    client.graph_prepare().unwrap();
-    drop(step()?);
-    client.start_capture().unwrap();
-    let y = step()?;
-    let graph = client.stop_capture().unwrap();
-    client.write(&x.handle().unwrap(), cubecl::bytes::Bytes::from_elems(vec![2.0f32; 4 * 32]));
-    client.write(&sizes.handle().unwrap(), cubecl::bytes::Bytes::from_elems(vec![1u32, 3]));
-    // SAFETY: every buffer that the graph touches is still alive.
-    unsafe { graph.replay() }.unwrap();
-    assert_eq!(
-        y.to_vec::<f32>()?.iter().map(|value| value.round()).collect::<Vec<_>>(),
-        [96.0, 192.0, 192.0, 192.0]
-    );
-    Ok(())
+    lowbit_tests::replay_a_graph(&Device::parse("wgpu")?, 4)
 }

@@ -33,14 +33,15 @@ fn wrong_types_are_named_at_the_call() {
 
 #[test]
 fn mixed_devices_are_named_at_the_call() {
-    let [flex, wgpu] = devices().map(|device| random([2, 64], 1, &device));
-    let weights = quantize(wgpu, Scheme::MXFP4).unwrap();
-    assert_refused(matmul(flex, &weights), &["different devices", "Flex", "Wgpu"]);
+    let [flex, gpu] = devices().map(|device| random([2, 64], 1, &device));
+    let api = if format!("{:?}", gpu.device()).contains("Cuda") { "Cuda" } else { "Wgpu" };
+    let weights = quantize(gpu, Scheme::MXFP4).unwrap();
+    assert_refused(matmul(flex, &weights), &["different devices", "Flex", api]);
 }
 
 #[test]
 fn a_result_too_large_for_the_device_is_refused_at_the_call() {
-    let tall = random([1 << 16, 32], 1, &wgpu());
+    let tall = random([1 << 16, 32], 1, &gpu());
     let weights = quantize(tall.clone(), Scheme::MXFP4).unwrap();
     assert_refused(matmul(tall, &weights), &["past the limit"]);
 }
@@ -48,6 +49,6 @@ fn a_result_too_large_for_the_device_is_refused_at_the_call() {
 #[test]
 #[should_panic(expected = "their last axes, K, are 63 and 64")]
 fn forward_panics_with_the_cause_as_burns_layers_do() {
-    let layer = QuantizedLinear::zeros(&LinearConfig::new(64, 8), Scheme::MXFP4, &wgpu()).unwrap();
-    layer.forward(random([2, 63], 1, &wgpu()));
+    let layer = QuantizedLinear::zeros(&LinearConfig::new(64, 8), Scheme::MXFP4, &gpu()).unwrap();
+    layer.forward(random([2, 63], 1, &gpu()));
 }

@@ -1,4 +1,4 @@
-//! The plug-in on Flex and on wgpu, judged by the conformance suite's reference.
+//! The plug-in on Flex and on a GPU backend, judged by the conformance suite's reference.
 
 mod errors;
 mod modules;
@@ -12,12 +12,19 @@ use lowbit_burn::Scheme;
 use lowbit_conformance::Random;
 use lowbit_conformance::reference::{Blocks, Product, error_bound};
 
-fn wgpu() -> Device {
+/// `scripts/test` runs these tests a second time, with Burn's CUDA backend on a simulated chip.
+fn gpu() -> Device {
+    if std::env::var_os("LOWBIT_TEST_BURN_CUDA").is_some() {
+        cfg_select! {
+            feature = "cuda" => { return Device::cuda(0); }
+            _ => { panic!("this build lacks the cuda feature"); }
+        }
+    }
     Device::wgpu(DeviceKind::DefaultDevice)
 }
 
 fn devices() -> [Device; 2] {
-    [Device::flex(), wgpu()]
+    [Device::flex(), gpu()]
 }
 
 fn schemes() -> [Scheme; 8] {

@@ -31,9 +31,9 @@ fn a_quantized_layer_computes_what_its_rounded_weights_do() {
 
 #[test]
 fn records_and_moves_carry_a_layer_between_backends() {
-    let [flex, wgpu] = devices();
+    let [flex, gpu] = devices();
     for scheme in [Scheme::FP8_BLOCK, Scheme::MXFP6, Scheme::NVFP4] {
-        for (from, to) in [(&flex, &wgpu), (&wgpu, &flex)] {
+        for (from, to) in [(&flex, &gpu), (&gpu, &flex)] {
             let saved = layer(scheme, from);
             let bytes = saved.clone().into_record().into_bytes().unwrap();
             let record = ModuleRecord::from_bytes(bytes).unwrap().cast_to_module_dtype();

@@ -23,27 +23,13 @@ pub(crate) fn add(suite: &mut Suite) {
         suite.add(format!("cast/midpoints of {dtype}"), async move |device| {
             midpoints(device, dtype).await
         });
-        for from in [DType::F16, DType::BF16].into_iter().filter(|&from| from != dtype) {
+        for from in targets().filter(|&from| from != dtype) {
             suite.add(format!("cast/every {from} to {dtype}"), async move |device| {
                 every_code(device, from, dtype).await
             });
         }
     }
     use DType::*;
-    let between = [
-        (E4M3, E4M3Fnuz),
-        (E5M2Fnuz, E5M2),
-        (E5M2, E2M1),
-        (E2M1, E3M2),
-        (E2M3, BF16),
-        (E5M2, F16),
-        (E8M0, F16),
-    ];
-    for (from, to) in between {
-        suite.add(format!("cast/every {from} to {to}"), async move |device| {
-            every_code(device, from, to).await
-        });
-    }
     suite.add("cast/ragged and empty lengths", lengths);
     for seed in 0..12 {
         suite.add(format!("cast/random view {seed}"), async move |device| {

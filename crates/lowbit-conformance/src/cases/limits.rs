@@ -1,9 +1,9 @@
 //! Work that is past one dispatch, one loop or one index.
 
-use super::matmul::{Held, Side, expect_exact};
 use super::quantize::round_trip;
 use crate::Suite;
 use crate::check::*;
+use crate::products::{Held, Side, expect_exact};
 use crate::random::Random;
 use crate::trace::inexact;
 use crate::views::View;

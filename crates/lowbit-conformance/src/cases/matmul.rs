@@ -3,154 +3,13 @@
 use super::quantize::{WIDE, schemes};
 use crate::Suite;
 use crate::check::*;
+use crate::products::{Held, Side, exact_sums, expect_close, expect_exact, products};
 use crate::random::Random;
-use crate::reference::{Blocks, Float, Product, error_bound};
-use crate::trace::{self, inexact};
+use crate::reference::{Float, Product};
 use crate::views::View;
-use lowbit::{DType, Device, Matmul, MatmulPath, Operand, Quantized, Scheme, Tensor};
+use lowbit::{DType, Device, Matmul, Scheme};
 
 const FP8: [DType; 4] = [DType::E4M3, DType::E5M2, DType::E4M3Fnuz, DType::E5M2Fnuz];
-
-/// How one side of a product is held.
-#[derive(Clone, Copy)]
-pub(crate) enum Held {
-    Plain(DType),
-    In(Scheme),
-}
-
-impl std::fmt::Display for Held {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Plain(dtype) => dtype.fmt(f),
-            Self::In(scheme) => scheme.fmt(f),
-        }
-    }
-}
-
-/// An operand on the device, and the values that it stands for.
-pub(crate) struct Side {
-    plain: Tensor,
-    quantized: Option<Quantized>,
-    values: Vec<f32>,
-}
-
-impl Side {
-    /// Uploads `values`. Quantizing is left to the reference, so that only the product is tested.
-    pub(crate) fn new(
-        device: &Device,
-        values: &[f32],
-        shape: &[usize],
-        held: Held,
-        view: View,
-    ) -> Outcome<Self> {
-        match held {
-            Held::Plain(dtype) => view
-                .upload(device, values, dtype, shape)
-                .map(|(plain, values)| Self { plain, quantized: None, values }),
-            Held::In(scheme) => {
-                let blocks = Blocks::quantize(values, shape, scheme);
-                let elements: Vec<_> = blocks
-                    .codes
-                    .iter()
-                    .map(|&code| Float::of(scheme.element()).value(code) as f32)
-                    .collect();
-                let (plain, _) = view.upload(device, &elements, scheme.element(), shape)?;
-                let (scales, _) = from_values(
-                    device,
-                    &blocks.scales,
-                    scheme.scale_dtype(),
-                    &scheme.scale_shape(shape),
-                )?;
-                let global =
-                    blocks.global.map(|global| device.tensor(&[global], [1])).transpose()?;
-                let quantized =
-                    Some(Quantized::from_parts(scheme, &plain, &scales, global.as_ref())?);
-                Ok(Self { plain, quantized, values: blocks.dequantize() })
-            }
-        }
-    }
-
-    pub(crate) fn operand(&self) -> Operand<'_> {
-        self.quantized.as_ref().map_or((&self.plain).into(), Into::into)
-    }
-
-    /// Row `row` of the matrix that a batch's place, in a result of leading shape `batch`, selects.
-    fn row(&self, batch: &[usize], place: usize, row: usize) -> &[f32] {
-        let shape = self.plain.shape();
-        let (height, k) = (self.plain.layout().height(), self.plain.layout().cols());
-        let (mut matrix, mut stride, mut rest) = (0, 1, place);
-        for (&own, &size) in shape.iter().rev().skip(2).zip(batch.iter().rev()) {
-            matrix += rest % size % own * stride;
-            (stride, rest) = (stride * own, rest / size);
-        }
-        &self.values[(matrix * height + row) * k..][..k]
-    }
-}
-
-/// The reference's sums for a result of this shape.
-fn products(x: &Side, w: &Side, shape: &[usize]) -> Vec<Product> {
-    let (m, n) = (x.plain.layout().height(), w.plain.layout().height());
-    let batch = &shape[..shape.len() - x.plain.shape().len().min(2)];
-    let output =
-        |i: usize| Product::of(x.row(batch, i / n / m, i / n % m), w.row(batch, i / n / m, i % n));
-    (0..shape.iter().product()).map(output).collect()
-}
-
-fn path_of(matmul: &Matmul) -> Outcome<MatmulPath> {
-    Ok(matmul.path().inspect(trace::path)?)
-}
-
-/// Downloads sums that are exact but for the sign of zero, and for which value is not finite.
-async fn exact_sums(result: &Tensor) -> Outcome<Vec<f32>> {
-    let sums = inexact(values(result)).await?;
-    let class = |sum: &f32| if sum.is_finite() { (sum + 0.0).to_bits() } else { u32::MAX };
-    trace::exact_words(sums.iter().map(class));
-    Ok(sums)
-}
-
-/// Checks that a product is exact.
-pub(crate) async fn expect_exact(x: &Side, w: &Side) -> Outcome {
-    let matmul = Matmul::new(x.operand(), w.operand());
-    let result = matmul.run()?;
-    let (actual, path) = (exact_sums(&result).await?, path_of(&matmul)?);
-    for (i, (actual, expected)) in actual.iter().zip(products(x, w, result.shape())).enumerate() {
-        let same =
-            f64::from(*actual) == expected.sum || !actual.is_finite() && !expected.sum.is_finite();
-        ensure!(
-            same,
-            "output {i} of {:?} is {actual}, not {} ({path})",
-            result.shape(),
-            expected.sum
-        );
-    }
-    Ok(())
-}
-
-/// Checks that a product is within the documented bound, and the same when run again.
-async fn expect_close(
-    matmul: &Matmul<'_>,
-    k: usize,
-    expected: impl FnOnce(&[usize]) -> Vec<Product>,
-) -> Outcome {
-    let (result, path) = (matmul.run()?, path_of(matmul)?);
-    let (actual, output) = (inexact(values(&result)).await?, Float::of(result.dtype()));
-    for (i, (&actual, expected)) in actual.iter().zip(expected(result.shape())).enumerate() {
-        let slack = error_bound(k, path.short_accumulator) * expected.magnitude;
-        let (low, high) = (output.round(expected.sum - slack), output.round(expected.sum + slack));
-        ensure!(
-            (low..=high).contains(&f64::from(actual)),
-            "output {i} of {:?} is {actual}, not {} ({path})",
-            result.shape(),
-            expected.sum
-        );
-    }
-    let again = matmul.run()?;
-    ensure!(
-        inexact(codes(&result)).await? == inexact(codes(&again)).await?,
-        "a second run differs ({path})"
-    );
-    Ok(())
-}
 
 pub(crate) fn add(suite: &mut Suite) {
     use Held::*;
@@ -221,6 +80,7 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.add("matmul/C is not read when beta is zero", unread_c);
     suite.add("matmul/leading axes broadcast", batches);
     suite.add("matmul/fast accumulation", fast_accumulation);
+    suite.add("matmul/subnormal f16 keeps to the bound", subnormals);
     for (x, w) in [
         (In(Scheme::FP8_ROW), Scheme::FP8_ROW),
         (In(Scheme::FP8_GROUP), Scheme::FP8_BLOCK),
@@ -294,13 +154,14 @@ async fn scaled(device: &Device, x: (&[usize], Held), w: (&[usize], Held), view:
     let mut side = |(shape, held): (&[usize], Held)| {
         Side::new(device, &uneven(&mut random, shape), shape, held, view)
     };
-    let (context, k) =
-        (format!("{view:?} {:?} of {} by {:?} of {}", x.0, x.1, w.0, w.1), w.0[w.0.len() - 1]);
+    let context = format!("{view:?} {:?} of {} by {:?} of {}", x.0, x.1, w.0, w.1);
     let (x, w) = (side(x)?, side(w)?);
     within(
         context,
-        expect_close(&Matmul::new(x.operand(), w.operand()), k, |shape| products(&x, &w, shape))
-            .await,
+        expect_close(&Matmul::new(x.operand(), w.operand()), [&x, &w], |shape| {
+            products(&x, &w, shape)
+        })
+        .await,
     )
 }
 
@@ -313,7 +174,7 @@ async fn epilogue(device: &Device, held: Held, output: DType) -> Outcome {
     let (bias, bias_values) = from_values(device, &random.integers(n, 50), DType::BF16, &[n])?;
     let matmul =
         Matmul::new(x.operand(), w.operand()).alpha(-0.3).plus(1.7, &c).bias(&bias).output(output);
-    expect_close(&matmul, k, |shape| {
+    expect_close(&matmul, [&x, &w], |shape| {
         let finish = |(i, product): (usize, Product)| {
             let terms = [
                 f64::from(-0.3f32) * product.sum,
@@ -387,6 +248,18 @@ async fn fast_accumulation(device: &Device) -> Outcome {
     Ok(())
 }
 
+/// Matrix units line products up by their exponent fields, with no normalising. So the bound counts a
+/// subnormal operand as the smallest normal one. Flushing it to zero is still far outside that.
+async fn subnormals(device: &Device) -> Outcome {
+    let (tiny, smallest_normal) = (2f32.powi(-24), 2f32.powi(-14));
+    let weights = [vec![128.0], vec![-2f32.powi(-9); 31]].concat();
+    let x = Side::new(device, &[tiny; 32], &[1, 32], Held::Plain(DType::F16), View::Dense)?;
+    let w = Side::new(device, &weights, &[1, 32], Held::Plain(DType::E4M3), View::Dense)?;
+    let magnitude = Product::of(&[smallest_normal; 32], &weights).magnitude;
+    let expected = Product { magnitude, ..Product::of(&[tiny; 32], &weights) };
+    expect_close(&Matmul::new(x.operand(), w.operand()), [&x, &w], |_| vec![expected]).await
+}
+
 async fn groups(device: &Device, x: Held, w: Held) -> Outcome {
     let (mut random, [count, n]) = (Random::new(17), [5, 134]);
     // Groups that are empty or ragged, that leave rows over, and that claim more than there are.
@@ -420,7 +293,7 @@ async fn groups(device: &Device, x: Held, w: Held) -> Outcome {
             let matmul = Matmul::new(x.operand(), w.operand()).groups(&on_device);
             within(
                 format!("sizes {sizes:?}"),
-                expect_close(&matmul, k, |_| (0..m * n).map(output).collect()).await,
+                expect_close(&matmul, [&x, &w], |_| (0..m * n).map(output).collect()).await,
             )
         })
         .await

@@ -5,3 +5,4 @@ pub(crate) mod faults;
 pub(crate) mod limits;
 pub(crate) mod matmul;
 pub(crate) mod quantize;
+pub(crate) mod tall;

@@ -1,10 +1,10 @@
 //! The numeric contract, written slowly and plainly in f64. It shares no code with lowbit: it takes
-//! only the names of types and schemes from there.
+//! only the names of types, schemes and chips from there.
 
 mod float;
 mod product;
 mod scheme;
 
 pub use float::Float;
-pub use product::{Product, error_bound};
+pub use product::{Product, error_bound, may_be_short};
 pub use scheme::Blocks;

@@ -1,5 +1,7 @@
 //! The product in f64, and how far from it a result may be.
 
+use lowbit::{DType, Device, Scale, Scheme};
+
 /// One output of `X·Wᵀ`.
 #[derive(Clone, Copy, Debug)]
 pub struct Product {
@@ -24,4 +26,21 @@ impl Product {
 /// its `k` terms and its addends.
 pub fn error_bound(k: usize, short_accumulator: bool) -> f64 {
     (k + 16) as f64 * 2f64.powi(-23) + if short_accumulator { 136.0 * 2f64.powi(-13) } else { 0.0 }
+}
+
+/// Whether the manual lets `device` use a short accumulator on `rows` rows of activations. Each
+/// operand is given by its element type, and its scheme if it has one.
+///
+/// The device is not asked which path it took: what is being tested must not choose its own bound.
+pub fn may_be_short(device: &Device, rows: usize, operands: [(DType, Option<Scheme>); 2]) -> bool {
+    let chip_has_one = device.info().target.is_some_and(|target| match target.name() {
+        "sm_89" | "sm_120a" => true,
+        "sm_90a" => rows > 64 && !target.is_modelled(),
+        _ => false,
+    });
+    let goes_to_it = |(element, scheme): (DType, Option<Scheme>)| {
+        matches!(element, DType::E4M3 | DType::E5M2)
+            && scheme.is_none_or(|it| matches!(it.scale(), Scale::F32 | Scale::PowerOfTwo(_)))
+    };
+    chip_has_one && operands.into_iter().all(goes_to_it)
 }

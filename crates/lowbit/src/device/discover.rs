@@ -86,17 +86,25 @@ impl Api {
         let name = format!("{}:{index}", self.name());
         let missing = |reason: String| Error::NoDevice { name: name.clone(), reason };
         let device = self.find(index).ok_or_else(|| missing(self.why_missing()))?;
-        if self == Self::Cuda {
-            cuda_toolkit().map_err(|reason| missing(reason.into()))?;
+        match self {
+            Self::Cuda => cuda_toolkit(),
+            Self::Hip => hip_toolkit(),
+            Self::Wgpu => Ok(()),
         }
+        .map_err(|reason| missing(reason.into()))?;
         // CubeCL has no fallible way to open a client, and panics on a chip that it does not know.
         let client = std::panic::catch_unwind(|| device.client())
             .map_err(|_| missing("CubeCL's runtime cannot start on it".into()))?;
         let kind = if is_software(&device) { DeviceKind::Software } else { DeviceKind::Gpu };
-        Ok(open
-            .entry((self, index))
-            .or_insert(Device::from_backend(Gpu::new(name, client, kind)))
-            .clone())
+        let gpu = Gpu::new(name.clone(), client, kind);
+        // Only running a kernel shows that the run-time compiler, the driver and the chip fit together.
+        if self != Self::Wgpu {
+            gpu.probe().map_err(|error| match error {
+                Error::Device { message, .. } => missing(why_dead(&message)),
+                other => other,
+            })?;
+        }
+        Ok(open.entry((self, index)).or_insert(Device::from_backend(gpu)).clone())
     }
 
     fn why_missing(self) -> String {
@@ -116,6 +124,28 @@ impl Api {
             }
             (_, count) => format!("this machine has {count} {} devices", self.name()),
         }
+    }
+}
+
+fn why_dead(message: &str) -> String {
+    let cause = match message {
+        _ if message.contains("UNSUPPORTED_PTX_VERSION") => {
+            "NVRTC is newer than the driver, so update the driver or use an older CUDA toolkit"
+        }
+        _ if message.contains("--gpu-architecture") => {
+            "this version of NVRTC does not know the chip"
+        }
+        _ => "it cannot run a kernel",
+    };
+    format!("{cause} ({message})")
+}
+
+/// CubeCL runs `hipconfig` for each kernel. It prints to stdout if that is missing, and panics if it complains.
+fn hip_toolkit() -> Result<(), &'static str> {
+    match std::process::Command::new("hipconfig").arg("-p").output() {
+        Ok(output) if output.status.success() && output.stderr.is_empty() => Ok(()),
+        Ok(_) => Err("`hipconfig -p` reports an error"),
+        Err(_) => Err("hipconfig, which comes with ROCm, is not on PATH"),
     }
 }
 

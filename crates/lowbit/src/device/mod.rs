@@ -138,6 +138,11 @@ impl Device {
         self.adjusted(|gpu| gpu.tuning = tuning)
     }
 
+    /// The overrides that this device was given.
+    pub fn tuning(&self) -> Tuning {
+        self.gpu().map(|gpu| gpu.tuning).unwrap_or_default()
+    }
+
     /// This device with settings for tests. The host has none.
     #[doc(hidden)]
     pub fn with_test_settings(&self, settings: TestSettings) -> Self {
@@ -166,6 +171,10 @@ impl Device {
     }
 
     /// Waits for all work.
+    ///
+    /// # Errors
+    /// If the device has had a fault, or if a tensor that was made since the last call, and has not
+    /// been dropped, could not be computed.
     pub fn sync(&self) -> Result<()> {
         self.backend.sync()
     }
@@ -183,7 +192,7 @@ impl Device {
         }
     }
 
-    /// The native paths that have failed their self-check, and given way to software.
+    /// The kernels that have failed their self-check, and given way to plainer ones.
     pub fn fallbacks(&self) -> Vec<String> {
         self.gpu().map(Gpu::fallbacks).unwrap_or_default()
     }

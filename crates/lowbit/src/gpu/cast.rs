@@ -9,15 +9,15 @@ use crate::tensor::packed_size;
 use cubecl::prelude::ComptimeOptionArgs;
 use lowbit_formats::Block;
 use lowbit_kernels::cast::{CastPlan, ExtentLaunch, cast as kernel};
+use lowbit_kernels::isa::Target;
 use lowbit_kernels::packing::{RUN, words_for};
 
 /// The words of input that each unit keeps in flight.
 const WORDS_IN_FLIGHT: usize = 8;
 
-pub(super) fn cast(gpu: &Gpu, work: &CastWork) -> Result<Buffer> {
+pub(super) fn cast(gpu: &Gpu, work: &CastWork, target: Target) -> Result<Buffer> {
     let (input, layout) = (work.input, work.input.layout());
     let (from, to) = (input.format(), work.to.format().unwrap_or(input.format()));
-    let target = if work.overflow.is_some() { gpu.target_for(&[from, to]) } else { gpu.target };
 
     // On a CPU, finding a piece's row and scale costs as much as many values.
     let least = if target.on_cpu() && work.scaling.is_some() { 2 * RUN } else { 1 };

@@ -7,6 +7,7 @@
 use cubecl::ir::{DeviceProperties, ElemType};
 use cubecl::prelude::*;
 use cubecl_runtime::kernel::PrecompiledSource;
+use lowbit_kernels::isa::barrier;
 use lowbit_kernels::{Input, Scales, Words, cast, matmul, quantize, rounding};
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -146,5 +147,6 @@ arguments!(ReadWrite:
     quantize::QuantizerLaunch => quantize::Quantizer,
     quantize::PartialsLaunch => quantize::Partials,
     ComptimeOptionArgs<quantize::Partials> => ComptimeOption<quantize::Partials>,
-    matmul::EpilogueLaunch => matmul::Epilogue
+    matmul::EpilogueLaunch => matmul::Epilogue,
+    barrier::WatchdogLaunch => barrier::Watchdog
 );

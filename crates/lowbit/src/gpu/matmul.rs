@@ -2,7 +2,7 @@
 
 use super::arguments::{Access, axes};
 use super::launch::launch;
-use super::matmul_plan::{Kernel, MODELLED_TILES, Plan};
+use super::matmul_plan::{Kernel, Plan};
 use super::{Gpu, handle};
 use crate::backend::{Buffer, Factor, MatmulWork, Scaling};
 use crate::quantized::row_alignment;
@@ -11,41 +11,52 @@ use crate::{Result, Tensor};
 use cubecl::prelude::*;
 use lowbit_formats::Format;
 use lowbit_kernels::Scales;
-use lowbit_kernels::isa::tma::{ByteMatrix, TileMapLaunch};
+use lowbit_kernels::isa::barrier::WatchdogLaunch;
+use lowbit_kernels::isa::tma::{ByteMatrix, TileMap};
 use lowbit_kernels::matmul::*;
 use lowbit_kernels::packing::RUN;
 
 struct Launcher<'a> {
     gpu: &'a Gpu,
     work: &'a MatmulWork,
-    plan: Plan,
+    plan: &'a Plan,
+    timeout_flag: Option<&'a Buffer>,
 }
 
-pub(super) fn matmul(gpu: &Gpu, work: &MatmulWork) -> Result<Buffer> {
-    let launcher = Launcher { gpu, work, plan: Plan::new(gpu, work)? };
+/// Launches a plan. A wait that runs out of time sets `timeout_flag`, or traps if there is none.
+pub(super) fn matmul(
+    gpu: &Gpu,
+    work: &MatmulWork,
+    plan: &Plan,
+    timeout_flag: Option<&Buffer>,
+) -> Result<Buffer> {
+    let launcher = Launcher { gpu, work, plan, timeout_flag };
     let (rows, slices) = (work.batches * work.m, launcher.plan.slices);
     let format = work.output.format().unwrap_or(Format::F32);
     let output = gpu.output(rows.saturating_mul(work.pitch()), format)?;
     let w_scales = launcher.scales(&work.w, &work.w.outer)?;
 
     if slices == 1 && launcher.bindings() <= gpu.max_bindings() {
-        launcher.product(launcher.epilogue(&output, format, w_scales)?)?;
+        launcher.product(&output, launcher.epilogue(&output, format, w_scales)?)?;
     } else {
         // The product applies the weights' scales, since only it knows each row's group.
         let pitch = work.n.next_multiple_of(2);
         let partials = gpu.output((slices * rows).saturating_mul(pitch), Format::F32)?;
         let (words, target) = (|| gpu.words(&partials, 2), launcher.plan.request.target);
-        launcher.product(EpilogueLaunch::new(
-            words(),
-            pitch,
-            1.0,
-            None.into(),
-            w_scales,
-            SequenceArg::new(),
-            Format::F32,
-            false,
-            target,
-        ))?;
+        launcher.product(
+            &partials,
+            EpilogueLaunch::new(
+                words(),
+                pitch,
+                1.0,
+                None.into(),
+                w_scales,
+                SequenceArg::new(),
+                Format::F32,
+                false,
+                target,
+            ),
+        )?;
         let epilogue = launcher.epilogue(&output, format, None.into())?;
         let (partials, problem) = (words(), launcher.problem(None)?);
         let cubes = (rows * pitch / 2).div_ceil(SUM_UNITS);
@@ -101,7 +112,7 @@ impl Launcher<'_> {
             Kernel::Streamed(plan) => Access::Pieces(plan.len),
             Kernel::Tiled(_) => Access::Pieces(RUN),
             Kernel::Tensor(_) => Access::Pieces(row_alignment(factor.codes.dtype())),
-            // Only the model of the copy engine reads these, a word at a time.
+            // Only the copy engine reads these.
             Kernel::Specialised(_) => Access::Gather,
         };
         let codes = self.gpu.input(&factor.codes, access, self.plan.request.target)?;
@@ -135,7 +146,7 @@ impl Launcher<'_> {
         ))
     }
 
-    fn product(&self, epilogue: EpilogueLaunch) -> Result<()> {
+    fn product(&self, output: &Buffer, epilogue: EpilogueLaunch) -> Result<()> {
         let (gpu, cubes, problem) =
             (self.gpu, self.cubes(), self.problem(self.work.groups.as_ref())?);
         let (x, w) = (self.operand(&self.work.x)?, self.operand(&self.work.w)?);
@@ -150,26 +161,24 @@ impl Launcher<'_> {
                 launch!(gpu, tensor_product::TensorProduct, cubes, plan.units(), x, w, problem, epilogue; plan)
             }
             Kernel::Specialised(plan) => {
-                let target = self.plan.request.target;
                 let mapped = |operand, factor: &Factor, tile| {
                     let matrix = factor.byte_matrix().expect("the planner checked");
-                    // SAFETY: the matrix is the tensor's rows and their padding, which its buffer holds.
-                    MappedLaunch::new(operand, unsafe {
-                        TileMapLaunch::of(handle(factor.codes.buffer()), matrix, tile, target)
-                    })
+                    // SAFETY: the matrix is the tensor's rows and their padding, which its buffer
+                    // holds, and `operand` binds that buffer.
+                    let map = |memory| unsafe { TileMap::of(memory, matrix, tile) };
+                    MappedLaunch::new(operand, handle(factor.codes.buffer()).map(map))
                 };
                 let (x, w) = (
                     mapped(x, &self.work.x, plan.operand_copies().0),
                     mapped(w, &self.work.w, plan.operand_copies().1),
                 );
                 let (a, b) = if plan.swaps() { (w, x) } else { (x, w) };
-                let resident = if target.is_native() {
-                    cubes.min(self.plan.multiprocessors)
-                } else {
-                    cubes.div_ceil(MODELLED_TILES)
-                };
+                let resident = cubes.min(self.plan.multiprocessors);
+                // A kernel that traps never writes its flag, so the output can stand in for one.
+                let flag = gpu.words(self.timeout_flag.unwrap_or(output), 1);
+                let watchdog = WatchdogLaunch::new(self.timeout_flag.is_some().into(), flag);
                 use specialised_product as kernel;
-                launch!(gpu, kernel::SpecialisedProduct, resident, plan.units(), a, b, problem, epilogue, resident; plan);
+                launch!(gpu, kernel::SpecialisedProduct, resident, plan.units(), a, b, problem, epilogue, watchdog, resident; plan);
             }
         }
         Ok(())

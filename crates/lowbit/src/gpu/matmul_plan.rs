@@ -25,7 +25,7 @@ const USUAL_MULTIPROCESSORS: usize = 32;
 /// What a software adapter runs on.
 static CORES: LazyLock<usize> = LazyLock::new(|| available_parallelism().map_or(1, usize::from));
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kernel {
     Streamed(StreamedPlan),
     Tiled(TiledPlan),
@@ -58,8 +58,20 @@ fn operand_type(factor: &Factor) -> OperandType {
 }
 
 impl Kernel {
-    fn choose(gpu: &Gpu, work: &MatmulWork, request: &Request) -> Self {
-        let Request { x, w, m, tuning, target, .. } = *request;
+    /// The kernels on matrix instructions that take this product, fastest first.
+    fn on_matrix_units(work: &MatmulWork, request: Request) -> impl Iterator<Item = Self> {
+        // With few rows the product is bound by memory, and a warpgroup's tile would be mostly empty.
+        let suits =
+            request.m > 64 && work.x.byte_matrix().is_some() && work.w.byte_matrix().is_some();
+        let specialised =
+            suits.then(|| SpecialisedPlan::new(&request)).flatten().map(Self::Specialised);
+        let tensor = std::iter::once_with(move || TensorPlan::new(&request).map(Self::Tensor));
+        specialised.into_iter().chain(tensor.flatten())
+    }
+
+    /// The kernel that needs no matrix instruction.
+    fn plain(work: &MatmulWork, request: &Request) -> Self {
+        let Request { x, w, m, target, .. } = *request;
         if target.on_cpu() {
             // Loads cost far more than sums, so each unit takes a large tile, and no barriers.
             let rows = m.next_power_of_two().min(16);
@@ -74,19 +86,8 @@ impl Kernel {
             };
             return Self::Streamed(StreamedPlan { rows, cols, len, team, units, target });
         }
-        // With few rows the product is bound by memory, and a warpgroup's tile would be mostly empty.
-        let tall = m > if target.is_modelled() { 8 } else { 64 };
-        let mappable = work.x.byte_matrix().is_some() && work.w.byte_matrix().is_some();
-        if tuning.unproven
-            && tall
-            && mappable
-            && let Some(plan) = SpecialisedPlan::new(request).filter(|_| gpu.trusts(x, w, true))
-        {
-            return Self::Specialised(plan);
-        }
-        match (m, TensorPlan::new(request).filter(|_| gpu.trusts(x, w, false))) {
-            (_, Some(plan)) => Self::Tensor(plan),
-            (..=16, _) => Self::Streamed(StreamedPlan {
+        match m {
+            ..=16 => Self::Streamed(StreamedPlan {
                 rows: m.next_power_of_two().min(4),
                 cols: 4,
                 len: RUN,
@@ -94,12 +95,12 @@ impl Kernel {
                 units: 128,
                 target,
             }),
-            (..=64, _) => Self::Tiled(TiledPlan { tile_m: m.next_power_of_two(), tile_n: 64 }),
+            ..=64 => Self::Tiled(TiledPlan { tile_m: m.next_power_of_two(), tile_n: 64 }),
             _ => Self::Tiled(TiledPlan { tile_m: 128, tile_n: 128 }),
         }
     }
 
-    fn tile(self) -> (usize, usize) {
+    pub(super) fn tile(self) -> (usize, usize) {
         match self {
             Self::Streamed(plan) => (plan.rows, plan.tile_n()),
             Self::Tiled(plan) => (plan.tile_m, plan.tile_n),
@@ -114,35 +115,49 @@ impl Kernel {
             Self::Streamed(plan) => (plan.team * plan.len, 1),
             Self::Tiled(_) => (RUN, 2 + RUN / 4),
             Self::Tensor(plan) => (plan.depth, plan.stage_iterations()),
-            Self::Specialised(plan) => {
-                (plan.wgmma.depth(), plan.stage_iterations() * MODELLED_TILES)
-            }
+            Self::Specialised(plan) => (plan.wgmma.depth(), 1),
         };
         (target.max_iterations() / iterations).saturating_mul(step) / SLICE_STEP * SLICE_STEP
     }
 }
 
-/// The tiles that each cube of a persistent kernel's model works through.
-pub(super) const MODELLED_TILES: usize = 3;
-
 impl Plan {
-    pub(super) fn new(gpu: &Gpu, work: &MatmulWork) -> Result<Self> {
+    /// The fastest plan that passes its self-check, if any does.
+    pub(super) fn proven(gpu: &Gpu, work: &MatmulWork) -> Result<Option<Self>> {
         let (x, w, tuning) = (operand_type(&work.x), operand_type(&work.w), gpu.tuning);
-        let target =
-            gpu.target_for(&[x.format, w.format, work.output.format().unwrap_or(x.format)]);
-        let groups = work.groups.as_ref().map_or(0, |sizes| sizes.len());
-        let m = work.m.div_ceil(groups.max(1));
+        let m = work.m.div_ceil(work.groups.as_ref().map_or(1, |sizes| sizes.len()));
         let request =
-            Request { x, w, m, fast_accumulation: work.fast_accumulation, tuning, target };
-        let kernel = Kernel::choose(gpu, work, &request);
-        if matches!(kernel, Kernel::Streamed(_) | Kernel::Tiled(_))
-            && (tuning.tile.is_some() || tuning.stages.is_some())
-        {
-            return Err(Error::Unsupported {
-                device: gpu.info.name.clone(),
-                action: format!("multiply these operands with {tuning:?}"),
-            });
+            |target| Request { x, w, m, fast_accumulation: work.fast_accumulation, tuning, target };
+        let native = request(gpu.target);
+        let fast = Kernel::on_matrix_units(work, native).map(|kernel| (kernel, native));
+        let plain =
+            gpu.targets().map(request).map(|request| (Kernel::plain(work, &request), request));
+        for (kernel, request) in fast.chain(plain) {
+            if matches!(kernel, Kernel::Streamed(_) | Kernel::Tiled(_))
+                && (tuning.tile.is_some() || tuning.stages.is_some())
+            {
+                return Err(Error::Unsupported {
+                    device: gpu.info.name.clone(),
+                    action: format!("multiply these operands with {tuning:?}"),
+                });
+            }
+            let plan = Self::new(gpu, work, kernel, request)?;
+            if gpu.trusts_product(work, &plan)? {
+                return Ok(Some(plan));
+            }
         }
+        Ok(None)
+    }
+
+    /// Lays a kernel's tiles and slices over a product.
+    pub(super) fn new(
+        gpu: &Gpu,
+        work: &MatmulWork,
+        kernel: Kernel,
+        request: Request,
+    ) -> Result<Self> {
+        let Request { tuning, target, .. } = request;
+        let groups = work.groups.as_ref().map_or(0, |sizes| sizes.len());
         let (rows, cols) = kernel.tile();
         let tiles = (work.batches * work.m.div_ceil(rows) + groups) * work.n.div_ceil(cols);
 

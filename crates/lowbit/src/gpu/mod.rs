@@ -2,9 +2,11 @@
 
 mod arguments;
 mod cast;
+mod failures;
 mod launch;
 mod matmul;
 mod matmul_plan;
+mod on_host;
 mod quantize;
 mod self_check;
 mod wgsl_cache;
@@ -16,11 +18,13 @@ use cubecl::bytes::Bytes;
 use cubecl::ir::{DeviceProperties, ElemType, UIntKind};
 use cubecl::prelude::{Client, CubeCount, CubeKernel};
 use cubecl::server::Handle;
+use failures::Unread;
 use lowbit_formats::Format;
 use lowbit_kernels::isa::Target;
 pub use lowbit_kernels::matmul::Tuning;
 pub use lowbit_kernels::source::KernelSource;
 use lowbit_kernels::source::offline_properties;
+use matmul_plan::Plan;
 pub(crate) use quantize::Tiling;
 use self_check::Verdicts;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -61,6 +65,7 @@ pub(crate) struct Gpu {
     verdicts: Option<Arc<Verdicts>>,
     /// Whether memory has run out since the last allocation.
     starved: Arc<AtomicBool>,
+    unread: Arc<Unread>,
 }
 
 impl Gpu {
@@ -83,7 +88,9 @@ impl Gpu {
         let target = target
             .with_shared_bytes(properties.hardware.max_shared_memory_size)
             .with_u64(properties.supports_type(ElemType::UInt(UIntKind::U64)));
-        let verdicts = target.is_native().then(Arc::default);
+        // A self-check has to wait for its results, which a browser cannot.
+        let verdicts =
+            (kind == DeviceKind::Gpu && !cfg!(target_family = "wasm")).then(Arc::default);
         Self {
             runtime: Runtime::Client(client),
             target,
@@ -92,6 +99,7 @@ impl Gpu {
             info,
             verdicts,
             starved: Arc::default(),
+            unread: Arc::default(),
         }
         .retargeted(target)
     }
@@ -115,6 +123,7 @@ impl Gpu {
             info,
             verdicts: None,
             starved: Arc::default(),
+            unread: Arc::default(),
         }
         .retargeted(target)
     }
@@ -163,31 +172,6 @@ impl Gpu {
         Error::TooLarge { what, size: size as u128, limit, device: self.info.name.clone() }
     }
 
-    fn out_of_memory(&self) -> Error {
-        self.starved.store(true, Ordering::Relaxed);
-        Error::OutOfMemory { device: self.info.name.clone() }
-    }
-
-    fn failure(&self, error: &dyn std::fmt::Display) -> Error {
-        let text = error.to_string();
-        // CubeCL wraps the cause in each stage that it spoiled, so only the text has it. On wgpu a
-        // failed allocation is known by its missing buffer.
-        if ["out of device memory", "out-of-memory", "reservation behind it failed"]
-            .iter()
-            .any(|it| text.to_lowercase().contains(it))
-        {
-            return self.out_of_memory();
-        }
-        // CubeCL nests its reports, with the root cause last and backtraces between.
-        let cause = text.rsplit("Caused by:").next().unwrap_or_default();
-        let lines =
-            cause.trim().lines().map(str::trim).take_while(|line| !line.starts_with("Backtrace"));
-        Error::Device {
-            device: self.info.name.clone(),
-            message: lines.collect::<Vec<_>>().join(" "),
-        }
-    }
-
     /// Refuses more values than kernels can index.
     fn check_values(&self, values: usize) -> Result<()> {
         if values > MAX_VALUES {
@@ -204,7 +188,7 @@ impl Gpu {
         {
             // The pool keeps what was dropped since, in pages that may not fit what comes next. If
             // it cannot let go of them, the allocation fails and says so.
-            let _ = (self.sync(), client.memory_cleanup(), self.sync());
+            let _ = (self.drain(), client.memory_cleanup(), self.drain());
         }
         let limit = self.info.max_buffer_bytes;
         let size =
@@ -221,7 +205,7 @@ impl Gpu {
             bytes.resize(size, fill);
             Ok(client.create(Bytes::from_bytes_vec(bytes)))
         };
-        Ok(Buffer::new(self.client().map(upload).transpose()?, size))
+        Ok(self.buffer(self.client().map(upload).transpose()?, size))
     }
 
     /// Memory for a kernel to write `values` values of `format` in.
@@ -231,7 +215,7 @@ impl Gpu {
         if self.settings.poison_outputs {
             return self.create(size, &[], 0xFF);
         }
-        Ok(Buffer::new(self.client().map(|client| client.empty(size)), size))
+        Ok(self.buffer(self.client().map(|client| client.empty(size)), size))
     }
 
     /// The buffers that a kernel may bind, besides its scalars. WebGPU promises only seven.
@@ -328,15 +312,21 @@ impl Backend for Gpu {
     }
 
     fn sync_async(&self) -> Pending<'_, ()> {
-        Box::pin(async { self.running()?.sync().await.map_err(|error| self.failure(&error)) })
+        Box::pin(self.sync_unread())
     }
 
     fn cast(&self, work: &CastWork) -> Result<Buffer> {
-        cast::cast(self, work)
+        match self.cast_target(work)? {
+            Some(target) => cast::cast(self, work, target),
+            None => on_host::cast(self, work),
+        }
     }
 
     fn quantize(&self, work: &QuantizeWork) -> Result<QuantizeBuffers> {
-        quantize::quantize(self, work)
+        match self.quantize_target(work)? {
+            Some(target) => quantize::quantize(self, work, target),
+            None => on_host::quantize(self, work),
+        }
     }
 
     fn quantize_both(
@@ -344,14 +334,23 @@ impl Backend for Gpu {
         rows: &QuantizeWork,
         columns: &QuantizeWork,
     ) -> Result<[QuantizeBuffers; 2]> {
-        quantize::quantize_both(self, rows, columns)
+        match self.quantize_target(rows)? {
+            Some(target) => quantize::quantize_both(self, rows, columns, target),
+            None => Ok([on_host::quantize(self, rows)?, on_host::quantize(self, columns)?]),
+        }
     }
 
     fn matmul(&self, work: &MatmulWork) -> Result<Buffer> {
-        matmul::matmul(self, work)
+        match Plan::proven(self, work)? {
+            Some(plan) => matmul::matmul(self, work, &plan, None),
+            None => on_host::matmul(self, work),
+        }
     }
 
     fn matmul_path(&self, work: &MatmulWork) -> Result<MatmulPath> {
-        Ok(matmul_plan::Plan::new(self, work)?.path())
+        match Plan::proven(self, work)? {
+            Some(plan) => Ok(plan.path()),
+            None => crate::Device::host().backend().matmul_path(work),
+        }
     }
 }

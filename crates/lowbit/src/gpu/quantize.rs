@@ -23,16 +23,12 @@ pub(crate) struct Tiling<'a> {
 }
 
 impl<'a> Tiling<'a> {
-    pub(crate) fn new(gpu: &'a Gpu, work: &'a QuantizeWork<'a>) -> Self {
-        Self::in_order(
-            gpu,
-            work,
-            if work.runs_down_columns() { Order::TransposedTiles } else { Order::Rows },
-        )
+    pub(crate) fn new(gpu: &'a Gpu, work: &'a QuantizeWork<'a>, target: Target) -> Self {
+        let order = if work.runs_down_columns() { Order::TransposedTiles } else { Order::Rows };
+        Self::in_order(gpu, work, order, target)
     }
 
-    fn in_order(gpu: &'a Gpu, work: &'a QuantizeWork<'a>, order: Order) -> Self {
-        let target = gpu.target_for(&[work.input.format(), work.scheme.element_format()]);
+    fn in_order(gpu: &'a Gpu, work: &'a QuantizeWork<'a>, order: Order, target: Target) -> Self {
         let shape = match work.scheme.block() {
             Block::Tile { rows, cols } => {
                 // A matrix that is shorter than a block needs no units for the rows that it lacks.
@@ -180,7 +176,7 @@ impl<'a> Tiling<'a> {
         // Wide patches in the order of memory read faster than the scheme's own.
         let input = self.work.input.in_memory_order();
         let flat = QuantizeWork::new(&input, Scheme::FP8_TENSOR)?;
-        let wide = Tiling::new(self.gpu, &flat);
+        let wide = Tiling::new(self.gpu, &flat, self.target());
         wide.finish(&wide.partial_amax(true)?, vec![], AmaxUse::Global(scheme)).map(Some)
     }
 
@@ -196,8 +192,8 @@ impl<'a> Tiling<'a> {
     }
 }
 
-pub(super) fn quantize(gpu: &Gpu, work: &QuantizeWork) -> Result<QuantizeBuffers> {
-    let tiling = Tiling::new(gpu, work);
+pub(super) fn quantize(gpu: &Gpu, work: &QuantizeWork, target: Target) -> Result<QuantizeBuffers> {
+    let tiling = Tiling::new(gpu, work, target);
     let (cubes, units, input) = (tiling.cubes(), tiling.shape.units, tiling.input(work.input)?);
     let codes = tiling.new_codes()?;
     let partials = work.amax.then(|| tiling.new_partials()).transpose()?;
@@ -236,15 +232,16 @@ pub(super) fn quantize_both(
     gpu: &Gpu,
     rows: &QuantizeWork,
     columns: &QuantizeWork,
+    target: Target,
 ) -> Result<[QuantizeBuffers; 2]> {
     use kernels::quantize_both as kernel;
     // Each way binds its input, codes, scales and any whole-tensor scale.
     if 2 * (3 + rows.scheme.global().iter().count()) > gpu.max_bindings() {
-        return Ok([quantize(gpu, rows)?, quantize(gpu, columns)?]);
+        return Ok([quantize(gpu, rows, target)?, quantize(gpu, columns, target)?]);
     }
     let (rows, columns) = (
-        Tiling::in_order(gpu, rows, Order::Tiles),
-        Tiling::in_order(gpu, columns, Order::TransposedTiles),
+        Tiling::in_order(gpu, rows, Order::Tiles, target),
+        Tiling::in_order(gpu, columns, Order::TransposedTiles, target),
     );
     let global = rows.global_scale()?;
     let outputs = |tiling: &Tiling| -> Result<_> {

@@ -1,0 +1,75 @@
+//! Turning CubeCL's failures into errors.
+//!
+//! CubeCL reports nothing when a launch or an allocation fails. It marks the buffers that were to be
+//! written, and a read of one gives the cause. So a sync has to ask about each new buffer.
+
+use super::Gpu;
+use crate::backend::Buffer;
+use crate::{Error, Result};
+use cubecl::server::Handle;
+use std::any::Any;
+use std::sync::atomic::Ordering;
+use std::sync::{Mutex, PoisonError, Weak};
+
+/// The buffers that have been made since the last sync. It does not keep them allocated.
+#[derive(Default)]
+pub(super) struct Unread(Mutex<Vec<Weak<dyn Any + Send + Sync>>>);
+
+impl Gpu {
+    /// A buffer that the next sync will ask about.
+    pub(super) fn buffer(&self, handle: Option<Handle>, size: usize) -> Buffer {
+        let buffer = Buffer::new(handle, size);
+        let mut unread = self.unread.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // Dropped ones are forgotten before the list grows, so a program need never sync.
+        if unread.len() == unread.capacity() {
+            unread.retain(|buffer| buffer.strong_count() > 0);
+            let alive = unread.len();
+            unread.reserve(alive);
+        }
+        unread.push(buffer.downgrade());
+        buffer
+    }
+
+    pub(super) async fn sync_unread(&self) -> Result<()> {
+        let client = self.running()?;
+        let unread =
+            std::mem::take(&mut *self.unread.0.lock().unwrap_or_else(PoisonError::into_inner));
+        let handle = |buffer: &Weak<dyn Any + Send + Sync>| {
+            buffer.upgrade()?.downcast_ref::<Option<Handle>>()?.clone()
+        };
+        let handles: Vec<_> = unread.iter().filter_map(handle).collect();
+        let synced = client.sync_buffers(&handles);
+        synced.await.map_err(|error| self.failure(&error))
+    }
+
+    /// Waits for all work. It fails only if the device itself has.
+    pub(super) fn drain(&self) -> Result<()> {
+        self.wait(async { self.running()?.sync().await.map_err(|error| self.failure(&error)) })
+    }
+
+    pub(super) fn out_of_memory(&self) -> Error {
+        self.starved.store(true, Ordering::Relaxed);
+        Error::OutOfMemory { device: self.info.name.clone() }
+    }
+
+    pub(super) fn failure(&self, error: &dyn std::fmt::Display) -> Error {
+        let text = error.to_string();
+        // CubeCL wraps the cause in each stage that it spoiled, so only the text has it. On wgpu a
+        // failed allocation is known by its missing buffer.
+        let signs = [
+            "out of device memory",
+            "out-of-memory",
+            "error_out_of_memory",
+            "reservation behind it failed",
+        ];
+        if signs.iter().any(|sign| text.to_lowercase().contains(sign)) {
+            return self.out_of_memory();
+        }
+        // CubeCL nests its reports, with the root cause last. A backtrace or the source may follow.
+        let cause = text.rsplit("Caused by:").next().unwrap_or_default();
+        let is_cause =
+            |line: &&str| !line.starts_with("Backtrace") && !line.starts_with("[Source]");
+        let lines: Vec<_> = cause.trim().lines().map(str::trim).take_while(is_cause).collect();
+        Error::Device { device: self.info.name.clone(), message: lines.join(" ") }
+    }
+}

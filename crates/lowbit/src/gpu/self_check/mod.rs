@@ -1,0 +1,160 @@
+//! Kernels check themselves on first use, since most have never run on the chip that they meet.
+//!
+//! A check gives known inputs to the kernel that is about to be used, and compares its results with
+//! the host's. The inputs have the types and options of the caller's, so the kernel is as a rule
+//! compiled once for both. One that differs gives way to a plainer kernel, and at last to the host.
+
+mod conversions;
+mod product;
+mod samples;
+
+use super::Gpu;
+use crate::{DType, Device, Error, Result, Tensor};
+use cubecl_runtime::dry_run::RealRun;
+use lowbit_kernels::isa::Target;
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Check {
+    Conversion(conversions::Conversion, Target),
+    Product(product::Product),
+}
+
+/// Each check that has run, and why it failed if it did.
+#[derive(Default)]
+pub(super) struct Verdicts(Mutex<HashMap<Check, Option<String>>>);
+
+impl Verdicts {
+    fn lock(&self) -> MutexGuard<'_, HashMap<Check, Option<String>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// What a kernel made of known inputs.
+enum Finding {
+    Right,
+    Wrong,
+    TimedOut,
+}
+
+/// Compares tensors with the host's, by the bits that `class` gives each value.
+fn compare(actual: &[Tensor], expected: &[Tensor], class: fn(f32) -> u32) -> Result<Finding> {
+    let bits = |tensor: &Tensor| -> Result<Vec<u32>> {
+        let values = tensor.mirrored(&Device::host())?.cast(DType::F32)?.to_vec::<f32>()?;
+        Ok(values.into_iter().map(class).collect())
+    };
+    let all = |tensors: &[Tensor]| tensors.iter().map(bits).collect::<Result<Vec<_>>>();
+    Ok(if all(actual)? == all(expected)? { Finding::Right } else { Finding::Wrong })
+}
+
+impl Gpu {
+    /// The targets to try, in order: the chip's own, and then the same with software conversions.
+    pub(super) fn targets(&self) -> impl Iterator<Item = Target> {
+        let software = self.target.without_conversions();
+        std::iter::once(self.target).chain((software != self.target).then_some(software))
+    }
+
+    /// This device with no checks, and whose failures no sync of the caller's will report.
+    fn for_trials(&self) -> Device {
+        Device::from_backend(Self { verdicts: None, unread: Default::default(), ..self.clone() })
+    }
+
+    /// Whether a check passes. `trial` runs it, if it has not run before.
+    ///
+    /// An error says nothing of the kernel, so it leaves the check to be tried again.
+    fn passes(
+        &self,
+        check: Check,
+        describe: impl FnOnce() -> String,
+        trial: impl FnOnce(&Device) -> Result<Finding>,
+    ) -> Result<bool> {
+        let Some(verdicts) = self.verdicts.as_ref().filter(|_| !self.tuning.unproven) else {
+            return Ok(true);
+        };
+        if let Some(failure) = verdicts.lock().get(&check) {
+            return Ok(failure.is_none());
+        }
+        if self.running()?.is_capturing() {
+            let action =
+                "check a kernel while a graph is captured: run the work once before".into();
+            return Err(Error::Unsupported { device: self.info.name.clone(), action });
+        }
+        // No lock is held meanwhile. The host's part runs on rayon, whose threads take up other tasks
+        // while they wait, and those may ask for this very check. At worst it runs twice.
+        let _even_in_a_dry_run = RealRun::new();
+        let failure = match trial(&self.for_trials()) {
+            Ok(Finding::Right) => None,
+            Ok(Finding::Wrong) => Some("gave wrong answers".into()),
+            Ok(Finding::TimedOut) => Some("waited too long at a barrier".into()),
+            Err(Error::Device { message, .. }) => {
+                self.drain().map(|()| Some(format!("could not run: {message}")))?
+            }
+            Err(passing) => return Err(passing),
+        };
+        let mut verdicts = verdicts.lock();
+        let verdict = verdicts.entry(check).or_insert_with(|| {
+            let failure = format!("{} {}", describe(), failure?);
+            log::warn!("{}: {failure}; taking a slower path", self.info.name);
+            Some(failure)
+        });
+        Ok(verdict.is_none())
+    }
+
+    /// The checks that have failed so far.
+    pub(crate) fn fallbacks(&self) -> Vec<String> {
+        let failures = |verdicts: &Verdicts| verdicts.lock().values().flatten().cloned().collect();
+        self.verdicts.as_deref().map(failures).unwrap_or_default()
+    }
+
+    /// Runs the smallest kernel that there is, a copy.
+    pub(crate) fn probe(&self) -> Result<()> {
+        let _even_in_a_dry_run = RealRun::new();
+        let copy = self.for_trials().tensor(&[0u32, 7], [2])?.slice(0, 1..2)?.contiguous()?;
+        if copy.to_vec::<u32>()? == [7] {
+            return Ok(());
+        }
+        Err(Error::Device {
+            device: self.info.name.clone(),
+            message: "a copy gave a wrong result".into(),
+        })
+    }
+}
+
+/// Lavapipe plays a hardware WebGPU adapter here. `tests/tests/simulated` covers CUDA and HIP.
+#[cfg(all(test, feature = "wgpu"))]
+mod tests {
+    use super::*;
+    use crate::{DeviceKind, Matmul, Scheme};
+
+    fn as_hardware() -> Device {
+        let client = Device::parse("wgpu").unwrap().client().unwrap().clone();
+        Device::from_backend(Gpu::new("wgpu".into(), client, DeviceKind::Gpu))
+    }
+
+    /// A cast, a quantization, a dequantization and two products, and the path of the last.
+    fn work(device: &Device) -> Result<(Vec<Vec<u8>>, &'static str)> {
+        let values: Vec<_> = (0..20 * 48).map(|i| [6.0, -3.0, 1.5, 0.0, 2.0][i % 5]).collect();
+        let x = device.tensor::<f32>(&values, [20, 48])?.cast(DType::BF16)?;
+        let (w, row) = (x.quantize(Scheme::MXFP4)?, x.slice(0, 0..1)?);
+        let results = [w.dequantize(DType::F32)?, row.matmul(&w)?, x.matmul(&w)?];
+        Ok((
+            results.iter().map(Tensor::to_bytes).collect::<Result<_>>()?,
+            Matmul::new(&x, &w).path()?.kernel,
+        ))
+    }
+
+    #[test]
+    fn a_webgpu_adapter_checks_each_kernel_and_the_host_takes_over_from_those_that_fail()
+    -> Result<()> {
+        let (device, expected) = (as_hardware(), work(&Device::host())?.0);
+        assert_eq!(work(&device)?, (expected.clone(), "tiled"));
+        assert_eq!(device.fallbacks(), [""; 0]);
+
+        let verdicts = device.gpu()?.verdicts.as_ref().unwrap();
+        assert_eq!(verdicts.lock().len(), 5);
+        verdicts.lock().values_mut().for_each(|verdict| *verdict = Some("planted".into()));
+        assert_eq!(work(&device)?, (expected, "host"));
+        Ok(())
+    }
+}

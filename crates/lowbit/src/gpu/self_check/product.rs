@@ -1,0 +1,137 @@
+//! The check of a product's plan, on inputs whose sums are exact in any order.
+//!
+//! Even rows of activations hold small integers, and so do the weights that they meet. Each odd row
+//! holds one value, which picks out a column of arbitrary codes, to check how those are decoded.
+
+use super::samples::{self, ScaleType, random};
+use super::{Check, Finding, compare};
+use crate::backend::{Factor, MatmulWork};
+use crate::gpu::matmul_plan::{Kernel, Plan};
+use crate::gpu::{Gpu, Tuning, matmul};
+use crate::{DType, Device, Layout, Result, Target, Tensor};
+use lowbit_formats::codec;
+use lowbit_kernels::matmul::Request;
+
+/// Long enough to go round any ring of stages, and ragged.
+const K: usize = 1040;
+/// The first columns, where the weights are arbitrary codes.
+const PICKED: usize = 128;
+const SCALES: &[f32] = &[0.5, 1.0, 2.0];
+
+/// What a kernel is compiled to know of an operand: its type, and its inner and outer scales.
+type FactorType = (DType, [Option<ScaleType>; 2]);
+
+/// A plan and all that its kernel is compiled for, whatever the shape.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Product {
+    kernel: Kernel,
+    target: Target,
+    x: FactorType,
+    w: FactorType,
+    addends: Vec<DType>,
+    output: DType,
+    grouped: bool,
+    sliced: bool,
+}
+
+fn factor_type(factor: &Factor) -> FactorType {
+    (factor.codes.dtype(), [&factor.inner, &factor.outer].map(|it| it.as_ref().map(ScaleType::of)))
+}
+
+fn integer(stream: u32, place: usize) -> f32 {
+    (random(stream, place) % 7) as f32 - 3.0
+}
+
+/// Any finite value of a narrow type. A wide one is read as it is, so an integer will do.
+fn arbitrary(dtype: DType, place: usize) -> f32 {
+    let narrow = dtype.format().filter(|format| format.is_narrow());
+    let value = narrow
+        .map(|format| f32::from_bits(codec::decode(random(3, place) & format.mask(), format)));
+    value.filter(|value| value.is_finite()).unwrap_or(integer(3, place))
+}
+
+fn sample_factor(
+    like: &Factor,
+    shape: &[usize],
+    value: impl Fn(usize, usize) -> f32,
+) -> Result<Factor> {
+    let (dtype, scales) = factor_type(like);
+    let codes = samples::tensor(dtype, shape, |place| value(place / K, place % K))?.aligned()?;
+    let [inner, outer] = scales.map(|it| it.map(|it| it.sample(shape, SCALES)).transpose());
+    let batches = match *shape {
+        [groups, rows, _] => vec![(groups, rows)],
+        _ => vec![(1, 0); like.batches.len()],
+    };
+    Ok(Factor { codes, inner: inner?, outer: outer?, batches })
+}
+
+/// A product like `like`, on the host, of two tiles by two. The last of each is ragged.
+fn sample(like: &MatmulWork, (rows, cols): (usize, usize)) -> Result<MatmulWork> {
+    let (m, n, grouped) = (rows + 3, cols + 2 + like.n % 2, like.groups.is_some());
+    let (x_type, w_type) = (like.x.codes.dtype(), like.w.codes.dtype());
+    let x = sample_factor(&like.x, &[m, K], |row, col| match (row % 2, col) {
+        (0, PICKED..) => integer(4, row * K + col),
+        (1, _) if col == random(5, row) as usize % PICKED => arbitrary(x_type, row),
+        _ => 0.0,
+    })?;
+    // A compiler with fast math may assume that there is no NaN or infinity, and lose them.
+    let has_nan = like.w.codes.format().has_nan();
+    let w_shape = if grouped { vec![2, n, K] } else { vec![n, K] };
+    let w = sample_factor(&like.w, &w_shape, |row, col| match (row, col) {
+        (1, PICKED) if has_nan => f32::NAN,
+        (2, PICKED) if has_nan => f32::INFINITY,
+        (_, PICKED..) => integer(6, row * K + col),
+        _ => arbitrary(w_type, row * K + col),
+    })?;
+    let addend = |(like, _): &(Tensor, f32)| {
+        let value = |place: usize| if place / n % 2 == 0 { integer(7, place) } else { 0.0 };
+        Ok((samples::tensor(like.dtype(), &[m, n], value)?, 2.0))
+    };
+    let addends = like.addends.iter().map(addend).collect::<Result<_>>()?;
+    let groups = grouped.then(|| Device::host().tensor(&[m as u32 - 2, 1], [2])).transpose()?;
+    Ok(MatmulWork { x, w, batches: 1, m, n, k: K, groups, alpha: -0.5, addends, ..*like })
+}
+
+/// Sums may differ in the sign of zero, and in which value is not finite.
+fn sum_class(sum: f32) -> u32 {
+    if sum.is_finite() { (sum + 0.0).to_bits() } else { u32::MAX }
+}
+
+fn trial(like: &MatmulWork, plan: &Plan, device: &Device) -> Result<Finding> {
+    let (gpu, host) = (device.gpu()?, Device::host());
+    let sample = sample(like, plan.kernel.tile())?;
+    let (work, flag) = (sample.mirrored(device)?, device.zeros(DType::U32, [1])?);
+    let tuning = Tuning { slices: Some(plan.slices.min(2)), ..plan.request.tuning };
+    let planned = Plan::new(gpu, &work, plan.kernel, Request { tuning, ..plan.request })?;
+    // A persistent kernel's one cube then goes from tile to tile.
+    let planned = Plan { multiprocessors: 1, ..planned };
+
+    let layout = Layout::pitched(vec![work.m, work.n], work.pitch())?;
+    let result =
+        |device: &Device, buffer| Tensor::new(device.clone(), buffer, work.output, layout.clone());
+    let actual = result(device, matmul::matmul(gpu, &work, &planned, Some(flag.buffer()))?)?;
+    let expected = result(&host, host.backend().matmul(&sample)?)?;
+    match flag.to_vec::<u32>()?[..] {
+        [0] => compare(&[actual], &[expected], sum_class),
+        _ => Ok(Finding::TimedOut),
+    }
+}
+
+impl Gpu {
+    /// Whether a plan gives the host's results on work like this.
+    pub(in crate::gpu) fn trusts_product(&self, work: &MatmulWork, plan: &Plan) -> Result<bool> {
+        let product = Product {
+            kernel: plan.kernel,
+            target: plan.request.target,
+            x: factor_type(&work.x),
+            w: factor_type(&work.w),
+            addends: work.addends.iter().map(|(addend, _)| addend.dtype()).collect(),
+            output: work.output,
+            grouped: work.groups.is_some(),
+            sliced: plan.slices > 1,
+        };
+        let (x, w) = (product.x.0, product.w.0);
+        let describe = || format!("the product of {x} and {w} ({})", plan.path());
+        self.passes(Check::Product(product), describe, |device| trial(work, plan, device))
+    }
+}

@@ -1,0 +1,251 @@
+//! Small kernels, each with one fault, beside the same kernel without it.
+
+use crate::device::{Device, Error, Object};
+use crate::machine::Launch;
+use crate::settings::Setup;
+use crate::tensor_map::TensorMap;
+use crate::{Chip, Settings};
+
+const HOPPER: Chip = Chip::Nvidia(90);
+
+/// A kernel around `body`. `%t` is the thread, `%own` its word of shared memory and `%out` its word
+/// of the output, where `%r0` is stored at the end.
+fn kernel(body: &str) -> String {
+    format!(
+        ".version 8.7\n.target sm_90a\n.extern .shared .align 1024 .b8 tile[];
+        .visible .entry test(.param .u64 output) .maxntid 384, 1, 1 {{
+            .reg .b32 %t, %own, %r<8>; .reg .b64 %out, %rd<2>; .reg .pred %p<2>;
+            mov.u32 %t, %tid.x; mad.lo.u32 %own, %t, 4, tile; mov.u32 %r0, 0;
+            ld.param.u64 %out, [output]; mad.wide.u32 %out, %t, 4, %out;
+            {body}
+            st.global.u32 [%out], %r0; ret;
+        }}"
+    )
+}
+
+struct Bench {
+    device: Device,
+    _folder: tempfile::TempDir,
+}
+
+impl Bench {
+    fn new(chip: Chip, settings: Settings) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let setup =
+            Setup { chip, settings, findings: folder.path().join("findings"), clang: "".into() };
+        Self { device: Device::new(setup), _folder: folder }
+    }
+
+    fn prepare(&mut self, body: &str, threads: u32) -> Result<(Launch, u64), Error> {
+        let module = self.device.load(&kernel(body))?;
+        let function = self.device.function(module, "test")?;
+        let output = self.device.allocate(4 * threads as usize)?;
+        let Object::Function(kernel, _) = self.device.object(function)? else { unreachable!() };
+        let (kernel, parameters) = (kernel.clone(), output.to_le_bytes().into());
+        Ok((
+            Launch {
+                kernel,
+                grid: [1; 3],
+                block: [threads, 1, 1],
+                dynamic_shared: 4096,
+                parameters,
+            },
+            output,
+        ))
+    }
+
+    /// Each thread's result, or what was found.
+    fn run(&mut self, body: &str, threads: u32) -> Result<Vec<u32>, String> {
+        let mut results = vec![0; threads as usize];
+        if let Ok((launch, output)) = self.prepare(body, threads) {
+            self.device.launch(0, launch, 4096).unwrap();
+            self.device.memory.read(output, bytemuck::cast_slice_mut(&mut results)).unwrap();
+        }
+        std::fs::read_to_string(&self.device.setup.findings).map_or(Ok(results), Err)
+    }
+}
+
+fn run(body: &str, threads: u32, seed: u64) -> Result<Vec<u32>, String> {
+    Bench::new(HOPPER, Settings { seed, ..Settings::default() }).run(body, threads)
+}
+
+/// The kernel must be sound, and must give `finding` once `right` is replaced by `wrong`.
+#[track_caller]
+fn finds(finding: &str, threads: u32, body: &str, [right, wrong]: [&str; 2]) {
+    assert!(body.contains(right));
+    for seed in 0..4 {
+        assert_eq!(run(body, threads, seed).err(), None);
+        let found = run(&body.replace(right, wrong), threads, seed).err().unwrap_or_default();
+        assert!(found.contains(finding), "with seed {seed}: {found:?}");
+    }
+}
+
+#[test]
+fn an_unknown_instruction_or_modifier_is_an_error() {
+    finds("does not know `frob.u32", 1, "add.u32 %r0, %t, 1;", ["add", "frob"]);
+    finds("does not know `add.cc.u32", 1, "add.u32 %r0, %t, 1;", ["add", "add.cc"]);
+    finds("does not know", 1, "mov.u32 %r0, %laneid;", ["%laneid", "%smid"]);
+}
+
+#[test]
+fn bounds_and_alignment_are_checked() {
+    finds(
+        "out of bounds: 4 bytes at offset 128 of an allocation of 128",
+        32,
+        "ld.global.u32 %r0, [%out+0];",
+        ["+0", "+4"],
+    );
+    finds(
+        "offset 4096 of 4096 bytes of shared",
+        32,
+        "st.shared.u32 [%own+3968], %t;",
+        ["3968", "3972"],
+    );
+    finds("offset -4 of", 32, "st.shared.u32 [%own+0], %t;", ["+0", "+-4"]);
+    finds("misaligned", 32, "ld.shared.v2.u16 {%r0, %r1}, [%own];", ["u16", "u32"]);
+}
+
+#[test]
+fn fresh_memory_is_poisoned() {
+    for load in ["ld.global.u32 %r0, [%out];", "ld.shared.u32 %r0, [%own];"] {
+        assert_eq!(run(load, 2, 0), Ok(vec![u32::MAX; 2]));
+    }
+}
+
+#[test]
+fn shared_memory_needs_a_barrier_between_threads() {
+    let exchange = |distance: u32, barrier: &str| {
+        format!(
+            "st.shared.u32 [%own], %t; {barrier} xor.b32 %r1, %own, {};
+             ld.shared.u32 %r0, [%r1]; {barrier} st.shared.u32 [%own], 99;",
+            4 * distance
+        )
+    };
+    for (distance, barrier) in [(32, "bar.sync 0;"), (1, "bar.warp.sync -1;")] {
+        let body = exchange(distance, barrier);
+        assert_eq!(run(&body, 64, 0), Ok((0..64).map(|thread| thread ^ distance).collect()));
+        finds("with no barrier since", 64, &body, [&format!("{barrier} xor"), "xor"]);
+        finds("with no barrier since", 64, &body, [&format!("{barrier} st"), "st"]);
+    }
+}
+
+#[test]
+fn a_copy_must_be_waited_for() {
+    let body = "cp.async.ca.shared.global [%own], [%out], 4; cp.async.commit_group;
+        cp.async.wait_group 0; ld.shared.u32 %r0, [%own];";
+    finds("still in flight", 32, body, ["wait_group 0", "wait_group 1"]);
+    finds("still in flight", 32, body, ["cp.async.commit_group;", ""]);
+}
+
+/// Fills a tile with bf16 ones, and multiplies it by itself.
+const WGMMA: &str = "st.shared.u32 [%own], 0x3F803F80; fence.proxy.async; bar.sync 0;
+    mov.u64 %rd0, 0x80040; wgmma.fence.sync.aligned;
+    wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%r1, %r2, %r3, %r4}, %rd0, %rd0, 0, 1, 1, 0, 0;
+    wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;
+    cvt.rzi.u32.f32 %r0, %r1; bar.sync 1; st.shared.u32 [%own], 0;";
+
+#[test]
+fn a_wgmma_needs_its_fences_and_its_wait() {
+    assert_eq!(run(WGMMA, 128, 0), Ok(vec![16; 128]));
+    let wait = "wgmma.wait_group.sync.aligned 0;";
+    finds("with no proxy fence", 128, WGMMA, ["fence.proxy.async;", ""]);
+    finds("no wgmma.fence", 128, WGMMA, ["wgmma.fence.sync.aligned;", ""]);
+    finds("before the wait for the wgmma", 128, WGMMA, [wait, ""]);
+    finds("still in flight", 128, WGMMA, [wait, &format!("st.shared.u32 [%own], 1; {wait}")]);
+    finds("read by `wgmma", 128, WGMMA, ["bar.sync 1;", ""]);
+}
+
+#[test]
+fn a_shuffle_needs_the_lanes_that_it_reads() {
+    // The rare path comes last in the text, as compilers put it.
+    let body = "setp.lt.u32 %p0, %t, 16; @%p0 bra RARE;
+        JOIN: activemask.b32 %r1; shfl.sync.bfly.b32 %r0, %t, 16, 31, %r1; bra END;
+        RARE: add.u32 %r2, %t, 1; bra JOIN; END:";
+    assert_eq!(run(body, 32, 0), Ok((0..32).map(|lane| lane ^ 16).collect()));
+    finds("shuffles from lane 0, which is absent", 32, body, ["bra JOIN", "bra END"]);
+}
+
+#[test]
+fn deadlocks_are_found() {
+    finds("deadlock: warps [0, 1] wait at `bar.sync`", 64, "bar.sync 1, 64;", ["64", "96"]);
+    let body = "setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared.b64 [tile], 64; bar.sync 0;
+        mbarrier.arrive.shared.b64 _, [tile];
+        AGAIN: mbarrier.try_wait.parity.shared.b64 %p1, [tile], 0; @!%p1 bra AGAIN;";
+    finds("wait at `mbarrier.try_wait", 64, body, [", 64", ", 65"]);
+    // Each thread starts with 168 registers, so the 128 that one warpgroup gives up serve two others' 64.
+    let body = "setp.lt.u32 %p0, %t, 128; @%p0 setmaxnreg.dec.sync.aligned.u32 40;
+        @!%p0 setmaxnreg.inc.sync.aligned.u32 232;";
+    finds("wait at `setmaxnreg.inc", 384, body, ["232", "240"]);
+}
+
+#[test]
+fn the_seed_decides_the_order_of_warps() {
+    let body = "st.shared.u32 [%own], 0; bar.sync 0; atom.shared.add.u32 %r0, [tile], 1;";
+    let orders: Vec<_> = (0..4).map(|seed| run(body, 256, seed).unwrap()).collect();
+    assert!(orders[1..].iter().all(|order| *order != orders[0]));
+    assert_eq!(run(body, 256, 0).unwrap(), orders[0]);
+}
+
+#[test]
+fn conflicts_and_sectors_are_counted() {
+    let mut bench = Bench::new(HOPPER, Settings::default());
+    // A stride of two words is a two-way conflict. The last store covers four sectors.
+    let (launch, _) =
+        bench.prepare("mad.lo.u32 %r1, %t, 8, tile; st.shared.u32 [%r1], %t;", 32).unwrap();
+    assert_eq!(
+        launch.run(HOPPER, &mut bench.device.memory, 0, true).counts.unwrap().to_string(),
+        "instructions=9 matrix_multiply_adds=0 shared_passes=1 bank_conflicts=1 global_requests=1 global_sectors=4 tma_bytes=0"
+    );
+}
+
+#[test]
+fn launches_keep_to_the_limits() {
+    let mut bench = Bench::new(HOPPER, Settings::default());
+    let (sound, _) = bench.prepare("", 32).unwrap();
+    for launch in [
+        Launch { grid: [1, 65_536, 1], ..sound.clone() },
+        Launch { grid: [0, 1, 1], ..sound.clone() },
+        Launch { block: [385, 1, 1], ..sound.clone() },
+        Launch { block: [1, 1, 65], ..sound.clone() },
+        Launch { dynamic_shared: 4097, ..sound.clone() },
+    ] {
+        assert_eq!(bench.device.launch(0, launch, 4096), Err(Error::InvalidValue));
+    }
+    assert_eq!(bench.device.launch(0, sound, 4096), Ok(()));
+}
+
+#[test]
+fn tensor_maps_keep_to_the_drivers_rules() {
+    let map = |address, pitch, tile: [u32; 2], swizzle| {
+        TensorMap::new(address, &[256, 9], &[1, pitch], &tile, swizzle).is_ok()
+    };
+    assert!(map(32, 272, [128, 256], 128) && map(16, 256, [48, 1], 16));
+    let broken = [
+        map(8, 256, [64, 8], 64),
+        map(0, 264, [64, 8], 64),
+        map(0, 128, [64, 8], 64),
+        map(0, 256, [64, 257], 64),
+        map(0, 256, [24, 8], 16),
+        map(0, 256, [128, 8], 64),
+    ];
+    assert_eq!(broken, [false; 6]);
+}
+
+#[test]
+fn a_driver_can_be_old_short_of_memory_or_for_another_chip() {
+    let loads = |chip, max_ptx| {
+        Bench::new(chip, Settings { max_ptx, ..Settings::default() }).device.load(&kernel("")).err()
+    };
+    assert_eq!(loads(HOPPER, Some(8.7)), None);
+    assert_eq!(loads(HOPPER, Some(8.4)), Some(Error::UnsupportedPtxVersion));
+    assert_eq!(loads(Chip::Nvidia(100), None), Some(Error::NoBinaryForGpu));
+
+    let mut bench = Bench::new(
+        HOPPER,
+        Settings { memory: Some(1), fail_allocation: vec![2], ..Settings::default() },
+    );
+    assert_eq!(
+        [1, 1, 1, 1 << 20].map(|size| bench.device.allocate(size).is_ok()),
+        [true, false, true, false]
+    );
+}
