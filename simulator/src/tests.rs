@@ -87,6 +87,61 @@ fn an_unknown_instruction_or_modifier_is_an_error() {
     finds("does not know", 1, "mov.u32 %r0, %laneid;", ["%laneid", "%smid"]);
 }
 
+/// The answers are worked out by hand from the PTX manual.
+#[test]
+fn instructions_that_conformance_does_not_reach_give_the_manuals_answers() {
+    for (body, answer) in [
+        ("lop3.b32 %r0, 0xF0, 0xCC, 0xAA, 0xE8;", 0xE8),
+        ("prmt.b32 %r0, 0x80221100, 0x77665544, 0x4B70;", 0x44FF_7700),
+        ("shf.l.wrap.b32 %r0, 0x80000000, 1, 33;", 3),
+        ("shf.r.clamp.b32 %r0, 5, 7, 40;", 7),
+        ("bfe.s32 %r0, 0xA0, 4, 4;", 0xFFFF_FFFA),
+        ("bfi.b32 %r0, 0xFF5, 0x1001, 4, 4;", 0x1051),
+        ("bfind.shiftamt.u32 %r0, 16;", 27),
+        ("brev.b32 %r0, 6;", 0x6000_0000),
+        ("popc.b32 %r0, -1;", 32),
+        ("dp4a.s32.u32 %r0, 0x01FF, 0x03FF, 10;", -242i32 as u32),
+        ("shr.s32 %r0, -8, 99;", u32::MAX),
+        ("mul.hi.s32 %r0, -2, 3;", u32::MAX),
+        ("cvt.sat.u8.s32 %r0, -5;", 0),
+        ("cvt.rmi.s32.f32 %r0, 0fBFC00000;", -2i32 as u32),
+        ("cvt.rna.tf32.f32 %r0, 0f3F801000;", 0x3F80_2000),
+        ("add.rp.f32 %r0, 0f3F800000, 0f30000000;", 0x3F80_0001),
+        ("mul.ftz.f32 %r0, 0f80000001, 0f4B000000;", 0x8000_0000),
+        ("max.f32 %r0, 0f80000000, 0f00000000;", 0),
+        ("sub.f32 %r0, 0f7F800000, 0f7F800000;", 0x7FFF_FFFF),
+        ("mul.f16x2 %r0, 0x40003C00, 0xC0004200;", 0xC400_4200),
+        ("setp.lt.u32 %p0, %t, 3; vote.sync.ballot.b32 %r0, !%p0, -1;", 0xFFFF_FFF8),
+        ("elect.sync _|%p0, -1; selp.b32 %r0, 1, 2, %p0;", 1),
+        ("shfl.sync.up.b32 %r0, %t, 1, 0, -1;", 0),
+        ("shfl.sync.idx.b32 %r0, %t, 13, 0x181F, -1;", 5),
+        (
+            "st.global.u32 [%out], 4; red.global.min.s32 [%out], -1; atom.global.cas.b32 %r0, [%out], 0, 9;",
+            u32::MAX,
+        ),
+    ] {
+        assert_eq!(run(body, 32, 0).map(|lanes| lanes[0]), Ok(answer), "{body}");
+    }
+}
+
+#[test]
+fn ldmatrix_gives_each_quad_a_row_or_a_column() {
+    // Each 16-bit value is its own place in an 8×8 matrix.
+    let fill = "mad.lo.u32 %r1, %t, 0x20002, 0x10000; mad.lo.u32 %r2, %t, 16, tile;
+        stmatrix.sync.aligned.m8n8.x1.shared.b16 [%r2], {%r1};";
+    let load = |form| {
+        run(
+            &format!("{fill} ldmatrix.sync.aligned.m8n8.x1{form}.shared.b16 {{%r0}}, [%r2];"),
+            32,
+            0,
+        )
+    };
+    assert_eq!(
+        [load(""), load(".trans")].map(|lanes| lanes.unwrap()[5]),
+        [11 << 16 | 10, 25 << 16 | 17]
+    );
+}
+
 #[test]
 fn bounds_and_alignment_are_checked() {
     finds(

@@ -157,7 +157,7 @@ fn nvidias_products_use_tensor_cores_and_an_asynchronous_pipeline() {
         (Target::SM_120A, SIDE, "fp8-row", row(DType::E5M2), "QMMA.16832.F32.E5M2.E5M2"),
         (Target::SM_80, SIDE, "fp8-row", Scheme::FP8_ROW, "HMMA.16816.F32"),
         (Target::SM_80, SIDE, "f16", Scheme::MXFP6, "HMMA.16816.F32.BF16"),
-        (Target::SM_90A, 64, "fp8-row", Scheme::FP8_ROW, "HMMA.16816.F32"),
+        (Target::SM_90A, 32, "fp8-row", Scheme::FP8_ROW, "HMMA.16816.F32"),
         (Target::SM_90A, SIDE, "fp8-group", Scheme::FP8_GROUP, "HMMA.16816.F32"),
         (Target::SM_90A, SIDE, "mxfp4", Scheme::MXFP4, "HMMA.16816.F32.BF16"),
         (Target::SM_90A, 1, "bf16", Scheme::FP8_ROW, "HMMA.16816.F32.BF16"),

@@ -3,6 +3,8 @@
 mod arithmetic;
 mod devices;
 mod errors;
+#[path = "../examples/mod.rs"]
+mod examples;
 mod load;
 mod own_kernels;
 mod planning;

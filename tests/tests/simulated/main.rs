@@ -2,7 +2,10 @@
 
 mod command_line;
 mod conformance;
+#[path = "../examples/mod.rs"]
+mod examples;
 mod failures;
+mod own_kernels;
 mod planted;
 
 use lowbit::{DType, Device, Matmul, Quantized, Result, Scheme, Tensor};

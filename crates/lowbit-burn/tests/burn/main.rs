@@ -12,9 +12,13 @@ use lowbit_burn::Scheme;
 use lowbit_conformance::Random;
 use lowbit_conformance::reference::{Blocks, Product, error_bound};
 
-/// `scripts/test` runs these tests a second time, with Burn's CUDA backend on a simulated chip.
+/// `scripts/test` runs these tests a second time, with Burn's CUDA backend on a simulated sm_90a.
+fn on_hopper() -> bool {
+    std::env::var_os("LOWBIT_TEST_BURN_CUDA").is_some()
+}
+
 fn gpu() -> Device {
-    if std::env::var_os("LOWBIT_TEST_BURN_CUDA").is_some() {
+    if on_hopper() {
         cfg_select! {
             feature = "cuda" => { return Device::cuda(0); }
             _ => { panic!("this build lacks the cuda feature"); }
@@ -48,13 +52,18 @@ fn rounded<const D: usize>(tensor: &Tensor<D>, scheme: Scheme) -> Vec<f32> {
 /// Checks `actual` against `x · wᵀ + bias` in f64, to the documented bound.
 #[track_caller]
 fn assert_product(actual: &[f32], x: &[f32], w: &[f32], k: usize, bias: &[f32]) {
+    assert_within(error_bound(k, false), actual, x, w, k, bias);
+}
+
+#[track_caller]
+fn assert_within(bound: f64, actual: &[f32], x: &[f32], w: &[f32], k: usize, bias: &[f32]) {
     let n = w.len() / k;
     assert_eq!(actual.len(), x.len() / k * n);
     for (i, &actual) in actual.iter().enumerate() {
         let Product { sum, magnitude } = Product::of(&x[i / n * k..][..k], &w[i % n * k..][..k]);
         let bias = f64::from(bias.get(i % n).copied().unwrap_or(0.0));
         let (error, expected) = ((f64::from(actual) - sum - bias).abs(), sum + bias);
-        let bound = error_bound(k, false) * (magnitude + bias.abs());
+        let bound = bound * (magnitude + bias.abs());
         assert!(error <= bound, "value {i} is {actual}, not {expected}");
     }
 }

@@ -3,6 +3,7 @@ use burn::nn::LinearConfig;
 use burn::optim::{GradientsParams, SgdConfig};
 use burn::tensor::DType;
 use lowbit_burn::{Fp8Linear, QuantizedLinear, Recipe, fake_quantize, lowbit, matmul, quantize};
+use lowbit_conformance::reference::may_be_short;
 
 const M: usize = 37;
 const K: usize = 150;
@@ -28,7 +29,14 @@ fn check_step(layer: &Fp8Linear, x: Tensor<2>) {
     }
     if let Some(dw) = dw {
         let (x, columns) = (x.transpose(), dy.transpose());
-        assert_product(
+        // This is the one product with more than 64 rows, which Hopper gives to `wgmma`.
+        let hopper = lowbit::Device::offline(lowbit::Target::SM_90A);
+        let operands = [activations, gradients].map(|scheme| (scheme.element(), Some(scheme)));
+        let short = on_hopper()
+            && !format!("{:?}", x.device()).contains("Flex")
+            && may_be_short(&hopper, K, operands);
+        assert_within(
+            error_bound(M, short),
             &values(&dw),
             &rounded(&x, activations),
             &rounded(&columns, gradients),
