@@ -23,7 +23,7 @@ pub struct CastPlan {
     pub repeat: usize,
     /// Whether there is only one row, which saves a division.
     pub flat: bool,
-    /// Whether rows are at least a piece long, so that a piece runs into at most one more.
+    /// Whether a piece runs into at most one more row.
     pub long_rows: bool,
     /// The chip.
     pub target: Target,

@@ -2,6 +2,7 @@
 
 use crate::Chip;
 use crate::fault::Fault;
+use crate::journal::Topic;
 use crate::machine::Launch;
 use crate::memory::Memory;
 use crate::ptx::{Kernel, Module};
@@ -36,6 +37,14 @@ pub type Result<T = ()> = std::result::Result<T, Error>;
 /// Work that a stream runs, or keeps in a graph.
 pub type Command = Arc<dyn Fn(&mut Device) -> Result + Send + Sync>;
 
+#[derive(Clone, Copy)]
+pub enum Event {
+    New,
+    Happened(Instant),
+    /// It was recorded into a graph, so the host cannot wait for it.
+    Captured,
+}
+
 /// What a handle stands for.
 pub enum Object {
     Module(Module),
@@ -43,7 +52,7 @@ pub enum Object {
     Function(Arc<Kernel>, usize),
     /// While it is being captured, a stream keeps its commands.
     Stream(Option<Vec<Command>>),
-    Event(Option<Instant>),
+    Event(Event),
     Graph(Vec<Command>),
     HostMemory(#[expect(dead_code, reason = "it is used through its address")] Vec<u8>),
 }
@@ -110,11 +119,12 @@ impl Device {
     /// Records a fault of a kernel's, where the simulation will find it.
     pub fn report(&self, finding: &str) {
         say(finding);
-        let file = std::fs::File::options().append(true).create(true).open(&self.setup.findings);
-        if let Err(error) =
-            file.and_then(|mut file| file.write_all(format!("{finding}\n").as_bytes()))
-        {
-            say(format!("cannot record it: {error}"));
+        self.record(Topic::Finding, finding);
+    }
+
+    fn record(&self, topic: Topic, entry: &str) {
+        if let Err(error) = self.setup.journal.add(topic, entry) {
+            say(format!("cannot record {entry:?}: {error}"));
         }
     }
 
@@ -143,9 +153,25 @@ impl Device {
         Ok(address)
     }
 
+    /// Writes a module's text under its first kernel's name, if that was asked for.
+    fn keep(&self, text: &str) {
+        let name = text.split_once(".entry").and_then(|(_, rest)| rest.split('(').next());
+        if let Some((folder, name)) = self.setup.settings.keep_ptx.as_ref().zip(name)
+            && let Err(error) = std::fs::write(folder.join(format!("{}.ptx", name.trim())), text)
+        {
+            say(format!("cannot write in {}: {error}", folder.display()));
+        }
+    }
+
     pub fn load(&mut self, text: &str) -> Result<usize> {
-        let plant = |text: String, (old, new): &(String, String)| text.replace(old, new);
-        let text = self.setup.settings.plant.iter().fold(text.to_owned(), plant);
+        let mut text = text.to_owned();
+        for (old, new) in &self.setup.settings.plant {
+            if text.contains(old) {
+                self.record(Topic::Planted, &format!("{old:?}"));
+                text = text.replace(old, new);
+            }
+        }
+        self.keep(&text);
         let module = Module::parse(&text, self.chip()).map_err(|why| {
             self.report(&why);
             Error::InvalidPtx
@@ -227,6 +253,7 @@ impl Device {
             return;
         }
         self.launches += 1;
+        self.record(Topic::Launch, &launch.kernel.name);
         let settings = &self.setup.settings;
         let seed = settings.seed.rotate_left(32) ^ self.launches;
         let outcome = launch.run(self.setup.chip, &mut self.memory, seed, settings.counts);

@@ -19,6 +19,7 @@ mod driver;
 mod fault;
 mod float;
 mod instructions;
+mod journal;
 mod machine;
 mod memory;
 mod ptx;

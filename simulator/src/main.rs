@@ -8,7 +8,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
-/// Runs lowbit, or any program, on a simulated GPU. Times from it mean nothing.
+/// Runs lowbit, or any CubeCL program, on a simulated GPU. Times from it mean nothing. Options go
+/// before the chip.
 #[derive(Parser)]
 #[command(
     name = "scripts/simulate",
@@ -38,11 +39,17 @@ fn run(options: Options) -> Result<ExitCode, Box<dyn Error>> {
     eprintln!("simulator: this {chip} is simulated on the CPU, so times mean nothing");
     let status = simulation.apply(Command::new(&program).args(arguments)).status();
     let status = status.map_err(|error| format!("cannot run {program:?}: {error}"))?;
-    match simulation.findings()[..] {
-        // Shells report a signal as 128 and its number.
-        [] => Ok((status.code().or(status.signal().map(|it| 128 + it)).unwrap_or(1) as u8).into()),
-        [ref first, ..] => Err(format!("the simulator found a fault: {first}").into()),
+    if let Some(first) = simulation.findings().first() {
+        return Err(format!("the simulator found a fault: {first}").into());
+    } else if let Some(text) = simulation.unplanted() {
+        return Err(format!("nothing was planted, since no kernel's PTX has {text:?}").into());
     }
+    match simulation.launches() {
+        0 => eprintln!("simulator: nothing was checked, since no kernel was launched on this chip"),
+        launches => eprintln!("simulator: no fault found; kernel launches: {launches}"),
+    }
+    // Shells report a signal as 128 and its number.
+    Ok((status.code().or(status.signal().map(|it| 128 + it)).unwrap_or(1) as u8).into())
 }
 
 fn main() -> ExitCode {

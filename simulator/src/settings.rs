@@ -1,6 +1,7 @@
 //! What can be chosen about a simulation.
 
 use crate::Chip;
+use crate::journal::Journal;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
@@ -25,6 +26,9 @@ pub struct Settings {
     /// Plant a fault: replace this text wherever it stands in a kernel's PTX; can be repeated
     #[arg(long, value_name = "OLD=>NEW", value_parser = replacement)]
     pub plant: Vec<(String, String)>,
+    /// Write each kernel's PTX, whose lines the messages cite, to NAME.ptx in this folder
+    #[arg(long, value_name = "FOLDER")]
+    pub keep_ptx: Option<PathBuf>,
 }
 
 fn replacement(text: &str) -> Result<(String, String), &'static str> {
@@ -38,8 +42,7 @@ fn replacement(text: &str) -> Result<(String, String), &'static str> {
 pub(crate) struct Setup {
     pub chip: Chip,
     pub settings: Settings,
-    /// The file that each fault is added to, so that a program cannot hide one.
-    pub findings: PathBuf,
+    pub journal: Journal,
     /// The compiler that stands in for hipRTC's.
     pub clang: PathBuf,
 }

@@ -1,5 +1,6 @@
 //! Setting a program up to find the simulator where it looks for a driver.
 
+use crate::journal::{Journal, Topic};
 use crate::settings::Setup;
 use crate::{Chip, Settings};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -53,7 +54,11 @@ impl Simulation {
     ///
     /// # Errors
     /// If the driver has not been built, or the chip's compiler is not among the tools.
-    pub fn new(chip: Chip, settings: Settings, tools: &Path) -> io::Result<Self> {
+    pub fn new(chip: Chip, mut settings: Settings, tools: &Path) -> io::Result<Self> {
+        if let Some(folder) = &mut settings.keep_ptx {
+            fs::create_dir_all(&folder)?;
+            *folder = folder.canonicalize()?;
+        }
         let (folder, driver) = (tempfile::tempdir()?, driver()?);
         let (cuda, clang) = (tools.join("cuda"), tools.join("llvm/bin/clang"));
         let (compiler, names) = match chip {
@@ -67,8 +72,8 @@ impl Simulation {
             fs::write(&hipconfig, HIPCONFIG)?;
             fs::set_permissions(hipconfig, fs::Permissions::from_mode(0o755))?;
         }
-        let (findings, clang) = (folder.path().join("findings"), std::path::absolute(clang)?);
-        let setup = Setup { chip, settings, findings, clang };
+        let (journal, clang) = (Journal(folder.path().into()), std::path::absolute(clang)?);
+        let setup = Setup { chip, settings, journal, clang };
         Ok(Self { folder, setup, cuda: std::path::absolute(cuda)? })
     }
 
@@ -78,6 +83,8 @@ impl Simulation {
         let setup = serde_json::to_string(&self.setup).expect("the paths are Unicode");
         command
             .env(Setup::VARIABLE, setup)
+            // If the chip cannot be opened, lowbit must say so, and not pass its tests on the host.
+            .env("LOWBIT_DEVICE", if matches!(chip, Chip::Nvidia(_)) { "cuda" } else { "hip" })
             .env("LD_LIBRARY_PATH", prepended("LD_LIBRARY_PATH", &[folder, &self.cuda.join("lib")]))
             // A real card must never be given our compiled HIP kernels, or choices that were
             // tuned on our times. So CubeCL keeps them under another name.
@@ -94,8 +101,18 @@ impl Simulation {
 
     /// The faults that have been found in kernels so far, a line for each.
     pub fn findings(&self) -> Vec<String> {
-        // The file does not exist until there is one.
-        let text = fs::read_to_string(&self.setup.findings).unwrap_or_default();
-        text.lines().map(str::to_owned).collect()
+        self.setup.journal.entries(Topic::Finding)
+    }
+
+    /// How many kernels have been launched so far.
+    pub fn launches(&self) -> usize {
+        self.setup.journal.entries(Topic::Launch).len()
+    }
+
+    /// The text of a fault that was to be planted, and that no kernel so far has had.
+    pub fn unplanted(&self) -> Option<&str> {
+        let planted = self.setup.journal.entries(Topic::Planted);
+        let mut wanted = self.setup.settings.plant.iter().map(|(old, _)| old.as_str());
+        wanted.find(|old| !planted.contains(&format!("{old:?}")))
     }
 }

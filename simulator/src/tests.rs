@@ -1,6 +1,7 @@
 //! Small kernels, each with one fault, beside the same kernel without it.
 
 use crate::device::{Device, Error, Object};
+use crate::journal::{Journal, Topic};
 use crate::machine::Launch;
 use crate::settings::Setup;
 use crate::tensor_map::TensorMap;
@@ -32,7 +33,7 @@ impl Bench {
     fn new(chip: Chip, settings: Settings) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let setup =
-            Setup { chip, settings, findings: folder.path().join("findings"), clang: "".into() };
+            Setup { chip, settings, journal: Journal(folder.path().into()), clang: "".into() };
         Self { device: Device::new(setup), _folder: folder }
     }
 
@@ -61,7 +62,13 @@ impl Bench {
             self.device.launch(0, launch, 4096).unwrap();
             self.device.memory.read(output, bytemuck::cast_slice_mut(&mut results)).unwrap();
         }
-        std::fs::read_to_string(&self.device.setup.findings).map_or(Ok(results), Err)
+        self.device
+            .setup
+            .journal
+            .entries(Topic::Finding)
+            .into_iter()
+            .next()
+            .map_or(Ok(results), Err)
     }
 }
 
@@ -82,8 +89,8 @@ fn finds(finding: &str, threads: u32, body: &str, [right, wrong]: [&str; 2]) {
 
 #[test]
 fn an_unknown_instruction_or_modifier_is_an_error() {
-    finds("does not know `frob.u32", 1, "add.u32 %r0, %t, 1;", ["add", "frob"]);
-    finds("does not know `add.cc.u32", 1, "add.u32 %r0, %t, 1;", ["add", "add.cc"]);
+    finds("of `frob.u32", 1, "add.u32 %r0, %t, 1;", ["add", "frob"]);
+    finds("of `add.cc.u32", 1, "add.u32 %r0, %t, 1;", ["add", "add.cc"]);
     finds("does not know", 1, "mov.u32 %r0, %laneid;", ["%laneid", "%smid"]);
 }
 
@@ -185,6 +192,25 @@ fn shared_memory_needs_a_barrier_between_threads() {
 }
 
 #[test]
+fn atomics_and_parts_of_words_race_too() {
+    let atomics = "st.shared.u32 [%own], 0; bar.sync 0; red.shared.add.u32 [tile], 1; bar.sync 1; ld.shared.u32 %r0, [tile];";
+    finds("with no barrier since", 64, atomics, ["bar.sync 1;", ""]);
+    // Lanes write the bytes of one word in order, and then all read the first.
+    let bytes = "add.u32 %r1, %t, tile; st.shared.u8 [%r1], %t; bar.warp.sync -1; ld.shared.u8 %r0, [tile];";
+    finds("was written by `st.shared.u8`", 4, bytes, ["bar.warp.sync -1;", ""]);
+}
+
+#[test]
+fn one_lanes_arrival_covers_the_writes_of_others_only_after_a_warp_barrier() {
+    let body = "setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared.b64 [tile+512], 1; bar.sync 0;
+        setp.ge.u32 %p1, %t, 32; @%p1 bra WAIT;
+        st.shared.u32 [%own], %t; bar.warp.sync -1; @%p0 mbarrier.arrive.shared.b64 _, [tile+512]; bra END;
+        WAIT: mbarrier.try_wait.parity.shared.b64 %p1, [tile+512], 0; @!%p1 bra WAIT;
+        ld.shared.u32 %r0, [%own+-128]; END:";
+    finds("with no barrier since", 64, body, ["bar.warp.sync -1;", ""]);
+}
+
+#[test]
 fn a_copy_must_be_waited_for() {
     let body = "cp.async.ca.shared.global [%own], [%out], 4; cp.async.commit_group;
         cp.async.wait_group 0; ld.shared.u32 %r0, [%own];";
@@ -205,6 +231,18 @@ fn a_wgmma_needs_its_fences_and_its_wait() {
     let wait = "wgmma.wait_group.sync.aligned 0;";
     finds("with no proxy fence", 128, WGMMA, ["fence.proxy.async;", ""]);
     finds("no wgmma.fence", 128, WGMMA, ["wgmma.fence.sync.aligned;", ""]);
+    finds(
+        "no wgmma.fence",
+        128,
+        WGMMA,
+        ["wgmma.fence.sync.aligned;", "wgmma.fence.sync.aligned; mov.b32 %r2, 0;"],
+    );
+    // The wait for the first of two products must not free the tile that the second reads too.
+    let product = &WGMMA[WGMMA.find("wgmma.mma_async").unwrap()..WGMMA.find(wait).unwrap()];
+    let second = format!(
+        "{product} wgmma.wait_group.sync.aligned 1; bar.sync 2; st.shared.u32 [%own], 1; {wait}"
+    );
+    finds("still in flight", 128, WGMMA, [wait, &second]);
     finds("before the wait for the wgmma", 128, WGMMA, [wait, ""]);
     finds("still in flight", 128, WGMMA, [wait, &format!("st.shared.u32 [%own], 1; {wait}")]);
     finds("read by `wgmma", 128, WGMMA, ["bar.sync 1;", ""]);

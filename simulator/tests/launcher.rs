@@ -15,6 +15,7 @@ fn simulate(arguments: &[&str]) -> (Option<i32>, String) {
 fn a_command_keeps_its_arguments_and_its_exit_code_and_is_warned_about_times() {
     let (code, said) = simulate(&["sm_90a", "--", "sh", "-c", "exit $1", "--seed", "7"]);
     assert!(code == Some(7) && said.contains("times mean nothing"), "{code:?} {said}");
+    assert!(said.contains("nothing was checked"), "{said}");
 }
 
 #[test]
@@ -25,6 +26,7 @@ fn what_is_missing_or_unknown_is_named() {
         (&["sm_80", "--", "no-such-program"], "cannot run \"no-such-program\""),
         (&["gfx942", "devices"], "clang is missing"),
         (&["--plant", "trap", "sm_80", "devices"], "expected OLD=>NEW"),
+        (&["--plant", "a=>b", "sm_80", "--", "true"], "nothing was planted"),
     ] {
         let (code, said) = simulate(arguments);
         assert!(code != Some(0) && said.contains(cause), "{arguments:?}: {said}");

@@ -55,10 +55,14 @@ pub fn multiply(x: &Tensor, w: &Tensor) -> lowbit::Result<Option<Tensor>> {
     Ok(Some(product))
 }
 
-/// Runs through the model of the chip that the first argument names, or of `sm_89`.
+/// Runs on the device that the first argument names, or through the model of the chip that it names.
+/// With none, that is `sm_89`.
 pub fn main() -> lowbit::Result<()> {
-    let target = std::env::args().nth(1).map_or(Ok(Target::SM_89), |name| name.parse())?;
-    let device = Device::parse("wgpu")?.modelling(target)?;
+    let name = std::env::args().nth(1).unwrap_or("sm_89".into());
+    let device = match name.parse::<Target>() {
+        Ok(target) => Device::parse("wgpu")?.modelling(target)?,
+        Err(_) => Device::parse(&name)?,
+    };
     let ones = device.tensor(&[1.0f32; 16 * 64], [16, 64])?.cast(DType::BF16)?;
     println!("{:?}", multiply(&ones, &ones)?.map(|product| product.to_vec::<f32>()));
     Ok(())

@@ -174,7 +174,7 @@ impl<'a, E: Element> Fusion<'a, E> {
             ));
         }
         // The kernel is the caller's, so the host cannot take over from it.
-        let proven = launcher.gpu.quantize_target(&work)?;
+        let proven = launcher.gpu.quantize_target(&work, false)?;
         let target = proven.unwrap_or(launcher.gpu.target.without_conversions());
         let tiling = Tiling::new(launcher.gpu, &work, target);
         if !tiling.holds_blocks() || scheme.global().is_some() {

@@ -1,7 +1,7 @@
 //! The calls that CUDA and HIP have in common, which differ only in name.
 
 use super::{In, Out, Status, always, call, export};
-use crate::device::{Device, Error, Object, Result, refuse};
+use crate::device::{Device, Error, Event, Object, Result, refuse};
 use crate::machine::Launch;
 use std::ffi::c_char;
 use std::sync::Arc;
@@ -55,7 +55,7 @@ fn graph(device: &mut Device, handle: usize) -> Result<Vec<crate::device::Comman
     Ok(commands.clone())
 }
 
-fn event(device: &mut Device, handle: usize) -> Result<&mut Option<Instant>> {
+fn event(device: &mut Device, handle: usize) -> Result<&mut Event> {
     let Object::Event(recorded) = device.object(handle)? else { return Err(Error::InvalidHandle) };
     Ok(recorded)
 }
@@ -124,24 +124,29 @@ export! {
         })
     }
     [cuEventCreate, hipEventCreateWithFlags](handle: Out<usize>) {
-        call(|device| handle.set(device.insert(Object::Event(None))))
+        call(|device| handle.set(device.insert(Object::Event(Event::New))))
     }
     [cuEventRecord, hipEventRecord](handle: usize, stream: usize) {
         call(|device| {
-            // An event that is captured never happens.
-            let happens = device.capture(stream)?.is_none();
-            event(device, handle).map(|recorded| *recorded = happens.then(Instant::now))
+            let now = if device.capture(stream)?.is_some() { Event::Captured } else { Event::Happened(Instant::now()) };
+            event(device, handle).map(|event| *event = now)
         })
     }
     [cuEventSynchronize, hipEventSynchronize](handle: usize) {
-        call(|device| event(device, handle).map(drop))
+        call(|device| match event(device, handle)? {
+            Event::Captured => Err(Error::NotWhileCapturing),
+            Event::New | Event::Happened(_) => Ok(()),
+        })
     }
     [cuStreamWaitEvent, hipStreamWaitEvent](stream: usize, handle: usize) {
         call(|device| device.capture(stream).map(drop).and(event(device, handle).map(drop)))
     }
     [cuEventElapsedTime, cuEventElapsedTime_v2, hipEventElapsedTime](milliseconds: Out<f32>, start: usize, end: usize) {
         call(|device| {
-            let (start, end) = (*event(device, start)?).zip(*event(device, end)?).ok_or(Error::InvalidHandle)?;
+            let events = (*event(device, start)?, *event(device, end)?);
+            let (Event::Happened(start), Event::Happened(end)) = events else {
+                return Err(Error::InvalidHandle);
+            };
             milliseconds.set(1e3 * end.saturating_duration_since(start).as_secs_f32())
         })
     }

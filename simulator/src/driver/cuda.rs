@@ -45,9 +45,15 @@ fn describe(status: i32) -> [&'static CStr; 2] {
         0 => [c"CUDA_SUCCESS", c"no error"],
         1 => [c"CUDA_ERROR_INVALID_VALUE", c"invalid argument"],
         2 => [c"CUDA_ERROR_OUT_OF_MEMORY", c"out of memory"],
+        209 => [c"CUDA_ERROR_NO_BINARY_FOR_GPU", c"the PTX is for another chip"],
         218 => [c"CUDA_ERROR_INVALID_PTX", c"the PTX could not be read"],
         222 => [c"CUDA_ERROR_UNSUPPORTED_PTX_VERSION", c"the PTX is of a later version"],
-        700..800 => [c"CUDA_ERROR_LAUNCH_FAILED", c"a kernel had a fault"],
+        400 => [c"CUDA_ERROR_INVALID_HANDLE", c"invalid handle"],
+        500 => [c"CUDA_ERROR_NOT_FOUND", c"the module has no such kernel"],
+        700 => [c"CUDA_ERROR_ILLEGAL_ADDRESS", c"a kernel went out of bounds"],
+        702 => [c"CUDA_ERROR_LAUNCH_TIMEOUT", c"a kernel did not finish"],
+        716 => [c"CUDA_ERROR_MISALIGNED_ADDRESS", c"a kernel made a misaligned access"],
+        719 => [c"CUDA_ERROR_LAUNCH_FAILED", c"a kernel had a fault"],
         _ => [c"CUDA_ERROR_UNKNOWN", c"the simulator refused the call"],
     }
 }

@@ -13,6 +13,7 @@ mod hiprtc;
 use crate::device::{Device, Error, Result};
 use crate::settings::Setup;
 use std::ffi::{CStr, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 /// Zero, or the number of an [`Error`].
@@ -23,8 +24,13 @@ static DEVICE: LazyLock<Option<Mutex<Device>>> =
 
 /// Runs a call that works even after a kernel's fault.
 fn always(body: impl FnOnce(&mut Device) -> Result) -> Status {
-    let device = DEVICE.as_ref().ok_or(Error::NoDevice);
-    let result = device.and_then(|it| body(&mut it.lock().unwrap_or_else(PoisonError::into_inner)));
+    let Some(device) = DEVICE.as_ref() else { return Error::NoDevice as Status };
+    let mut device = device.lock().unwrap_or_else(PoisonError::into_inner);
+    // A panic cannot unwind into C, and would abort the program that is being tested.
+    let result = catch_unwind(AssertUnwindSafe(|| body(&mut device))).unwrap_or_else(|_| {
+        device.report("the simulator itself has failed");
+        Err(*device.spoiled.insert(Error::LaunchFailed))
+    });
     result.map_or_else(|error| error as Status, |()| 0)
 }
 

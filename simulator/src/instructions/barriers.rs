@@ -81,9 +81,9 @@ pub fn counting(op: &mut Decoder) -> Decoded {
             match (initialises, expects) {
                 (true, _) => block.init_barrier(thread, address, number)?,
                 (_, true) => {
-                    phases[lane] = block.arrive(thread, address, number, arrives.into())?
+                    phases[lane] = block.arrive(thread, mask, address, number, arrives.into())?
                 }
-                (_, false) => phases[lane] = block.arrive(thread, address, 0, number)?,
+                (_, false) => phases[lane] = block.arrive(thread, mask, address, 0, number)?,
             }
         }
         block.warps[warp].registers.set_bits(result, mask, phases);
@@ -94,12 +94,12 @@ pub fn counting(op: &mut Decoder) -> Decoded {
 pub fn fence(op: &mut Decoder) -> Decoded {
     op.ignore(ORDERING);
     op.ignore(&["cluster"]);
-    let proxy = op.has("mbarrier_init") || op.has("proxy") && op.has("async");
+    let proxy = op.has("proxy") && op.has("async");
     let shared = op.find(Space::named).is_none_or(|space| space == Space::Shared);
     // Any other fence has nothing to do, since accesses are never reordered here.
-    Action::effect(Meeting::Nobody, move |block, warp, _| {
+    Action::effect(Meeting::Nobody, move |block, warp, mask| {
         if proxy && shared {
-            block.races.fence_proxy(warp);
+            block.races.fence_proxy(warp, mask);
         }
         Ok(())
     })

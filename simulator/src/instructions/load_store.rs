@@ -2,7 +2,7 @@
 
 use super::arithmetic::Finish;
 use super::{extend, width_of};
-use crate::fault::{Result, require};
+use crate::fault::{Fault, Result, require};
 use crate::float::Float;
 use crate::machine::{Block, Mask, Space, Use, lanes};
 use crate::ptx::{Action, Address, Decoded, Decoder, Meeting};
@@ -47,6 +47,10 @@ pub fn in_shared(space: Space, address: u64) -> Result<usize> {
     Ok(offset as usize)
 }
 
+fn by(lane: usize) -> impl Fn(Fault) -> Fault {
+    move |fault| fault.at(format!("for lane {lane}"))
+}
+
 pub fn cvta(op: &mut Decoder) -> Decoded {
     op.needs(&["u64"])?;
     let window = op.find(Space::named)?.to_generic();
@@ -78,13 +82,15 @@ pub fn load_or_store(op: &mut Decoder) -> Decoded {
                 }
             }
             lanes(mask).try_for_each(|lane| {
-                block.write(
-                    block.thread(warp, Some(lane)),
-                    space,
-                    addresses[lane],
-                    &data[lane][..len],
-                    Use::Write,
-                )
+                block
+                    .write(
+                        block.thread(warp, Some(lane)),
+                        space,
+                        addresses[lane],
+                        &data[lane][..len],
+                        Use::Write,
+                    )
+                    .map_err(by(lane))
             })
         });
     }
@@ -92,13 +98,15 @@ pub fn load_or_store(op: &mut Decoder) -> Decoded {
         let (addresses, mut data): (_, Data) =
             (address.accessed(block, warp, mask, space, len), [[0; 40]; 32]);
         for lane in lanes(mask) {
-            block.read(
-                block.thread(warp, Some(lane)),
-                space,
-                addresses[lane],
-                &mut data[lane][..len],
-                Use::Read,
-            )?;
+            block
+                .read(
+                    block.thread(warp, Some(lane)),
+                    space,
+                    addresses[lane],
+                    &mut data[lane][..len],
+                    Use::Read,
+                )
+                .map_err(by(lane))?;
         }
         for (place, &register) in registers.iter().enumerate() {
             let value = |lane: usize| {
@@ -229,8 +237,14 @@ fn tile_copy(op: &mut Decoder) -> Decoded {
                 (&block.warps[warp].registers, block.thread(warp, Some(lane)));
             let corner: Vec<_> =
                 corner.iter().map(|&it| i64::from(registers.words(it)[lane] as i32)).collect();
-            let mut bytes = [0; 128];
-            block.read(thread, Space::Generic, registers.bits(map)[lane], &mut bytes, Use::Read)?;
+            let (map, mut bytes) = (registers.bits(map)[lane], [0; 128]);
+            let reachable = !matches!(Space::Generic.resolve(map).0, Space::Local | Space::Shared);
+            require!(
+                reachable,
+                Misuse,
+                "a tensor map must be a grid constant, or in global memory"
+            );
+            block.read(thread, Space::Generic, map, &mut bytes, Use::Read)?;
             let (to, barrier) =
                 (in_shared(Space::Shared, to[lane])?, in_shared(Space::Shared, barrier[lane])?);
             block.start_tile_copy(thread, &TensorMap::from_bytes(&bytes)?, &corner, to, barrier)

@@ -74,11 +74,6 @@ struct Multiply {
 impl Multiply {
     fn run(&self, block: &mut Block, first: usize) -> Result {
         self.sums.check_present(block, first)?;
-        require!(
-            block.warps[first].fenced,
-            Race,
-            "no wgmma.fence has ordered the registers before this wgmma"
-        );
         let columns = 2 * self.sums.registers.len();
         let b_chunks = chunks(uniform(block, first, self.b.0)?, columns)?;
         let (a_chunks, a_registers) = match &self.a.0 {
@@ -102,6 +97,15 @@ impl Multiply {
             }
             let (warp, registers) =
                 (&mut block.warps[warp], [&self.sums.registers, a_registers].concat());
+            let fenced = warp
+                .used_since_fence
+                .as_ref()
+                .is_some_and(|used| !registers.iter().any(|it| used.contains(it)));
+            require!(
+                fenced,
+                Race,
+                "no wgmma.fence has run since this wgmma's registers were last used"
+            );
             warp.products.push(Product { group: warp.product_groups, registers, shared });
         }
 
@@ -154,7 +158,7 @@ pub fn wgmma(op: &mut Decoder) -> Decoded {
     match op.one_of(&["mma_async", "fence", "commit_group", "wait_group"])? {
         "mma_async" => multiply(op),
         "fence" => Action::effect(Meeting::Warps(1), |block, warp, _| {
-            block.warps[warp].fenced = true;
+            block.warps[warp].used_since_fence = Some(Default::default());
             Ok(())
         }),
         "commit_group" => Action::effect(Meeting::Warps(1), |block, warp, _| {
@@ -168,8 +172,11 @@ pub fn wgmma(op: &mut Decoder) -> Decoded {
                 let done =
                     warp.products.partition_point(|it| it.group + pending < warp.product_groups);
                 let read = warp.products.drain(..done).flat_map(|product| product.shared);
-                read.for_each(|chunk| block.races.finish_read(number, chunk));
-                warp.fenced &= done == 0 || !warp.products.is_empty();
+                read.for_each(|chunk| block.races.mark_read(number, chunk, false));
+                // Later products may read the same memory.
+                let still_read = warp.products.iter().flat_map(|product| product.shared.clone());
+                still_read.for_each(|chunk| block.races.mark_read(number, chunk, true));
+                warp.used_since_fence.take_if(|_| done > 0 && warp.products.is_empty());
                 Ok(())
             })
         }

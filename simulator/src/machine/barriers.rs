@@ -1,7 +1,7 @@
 //! A block's barriers: the sixteen that `bar.sync` names, and the `mbarrier` objects in shared memory.
 
 use super::races::{AGENTS, Clock, FIRST_BARRIER};
-use super::{Block, Thread, Use};
+use super::{Block, Mask, Thread, Use};
 use crate::fault::{Fault, Result, require};
 use crate::ptx::Step;
 use std::collections::HashMap;
@@ -52,7 +52,7 @@ impl Block<'_> {
         let (barrier, own) = (self.barriers.named.entry(name).or_default(), 1 << warp);
         if (barrier.waiting | barrier.released) & own == 0 {
             barrier.waiting |= own;
-            self.races.release(warp, &mut barrier.clock);
+            self.races.release(warp, Mask::MAX, &mut barrier.clock);
         }
         if barrier.waiting.count_ones() >= warps.unwrap_or(live) {
             super::lanes(barrier.waiting).for_each(|warp| self.races.acquire(warp, &barrier.clock));
@@ -88,17 +88,19 @@ impl Block<'_> {
     }
 
     /// Makes a barrier expect more bytes, and then arrives so many times. Gives the phase before.
+    /// `together` is the lanes that run the instruction.
     pub fn arrive(
         &mut self,
         thread: Thread,
+        together: Mask,
         address: usize,
         bytes: i64,
         arrivals: i64,
     ) -> Result<u64> {
-        self.touch_shared(thread, address, 8, 8, Use::Atomic)?;
+        self.touch_shared(thread, address, 8, 8, Use::Signal)?;
         let barrier = self.barriers.at(address)?;
         if arrivals > 0 {
-            self.races.release(thread.warp, &mut barrier.gathered);
+            self.races.release(thread.warp, together, &mut barrier.gathered);
         }
         let phase = barrier.phase;
         self.count_down(address, -bytes, arrivals).map(|()| phase)
@@ -125,7 +127,7 @@ impl Block<'_> {
             "too many bytes for the mbarrier at {address:#x}"
         );
         if barrier.arrivals == 0 && barrier.bytes == 0 {
-            self.races.release(barrier.agent, &mut barrier.gathered);
+            self.races.release_copies(barrier.agent, &mut barrier.gathered);
             barrier.completed = barrier.gathered.clone();
             (barrier.phase, barrier.arrivals) = (barrier.phase + 1, barrier.arrivals_each_phase);
         }
@@ -134,7 +136,7 @@ impl Block<'_> {
 
     /// Whether the phase of this parity is over. If so, what led to its end is ordered before the warp.
     pub fn phase_is_over(&mut self, thread: Thread, address: usize, parity: u64) -> Result<bool> {
-        self.touch_shared(thread, address, 8, 8, Use::Atomic)?;
+        self.touch_shared(thread, address, 8, 8, Use::Signal)?;
         let barrier = self.barriers.at(address)?;
         let over = barrier.phase % 2 != parity % 2;
         if over {

@@ -7,9 +7,11 @@
 //! An *agent* has a time of its own: each warp is one. So is each `mbarrier`, which stands for the
 //! tile copies that it counts.
 
+use super::Mask;
 use crate::Chip;
 use crate::fault::{Fault, Result};
 use crate::ptx::Kernel;
+use std::collections::HashMap;
 use std::ops::Range;
 
 /// The agents below this are warps, and the rest are barriers.
@@ -21,6 +23,7 @@ const IN_FLIGHT: u32 = u32::MAX;
 const SEVERAL: u8 = 32;
 /// In place of a lane: the warp as a whole, which keeps its own lanes in order.
 const WHOLE: u8 = 33;
+const WHOLE_WORD: u8 = 0b1111;
 
 /// What someone knows to have happened.
 #[derive(Clone)]
@@ -61,8 +64,10 @@ pub enum Use {
     Write,
     /// A write of what is there already. It does not race with the write that put it there.
     Rewrite,
-    /// An atomic, or a signal to a barrier. These do not race with each other.
+    /// It races with ordinary accesses, but not with other atomics.
     Atomic,
+    /// An arrival or a wait at an `mbarrier`, which only has to follow its initialisation.
+    Signal,
     /// The start of a `cp.async`.
     StartCopy,
     /// These go through the *async proxy*, which sees ordinary writes only after a proxy fence: the
@@ -80,10 +85,15 @@ struct Access {
     lane: u8,
     /// A bit for each byte of the word that it touched.
     bytes: u8,
+    atomic: bool,
 }
 
 pub struct Races {
     writes: Vec<Access>,
+    /// For the words whose last write left some bytes alone: the last write of each byte.
+    byte_writes: HashMap<usize, [Access; 4]>,
+    /// For each warp, the lanes that have written since its lanes were last put in order.
+    unordered: Vec<Mask>,
     /// For each word, one for each warp.
     reads: Vec<Access>,
     clocks: Vec<Clock>,
@@ -105,6 +115,8 @@ impl Races {
     pub fn new(bytes: usize, warps: usize, chip: Chip) -> Self {
         Self {
             writes: vec![Access::default(); bytes.div_ceil(4)],
+            byte_writes: HashMap::new(),
+            unordered: vec![0; warps],
             reads: vec![Access::default(); bytes.div_ceil(4) * warps],
             clocks: vec![Clock::default(); warps],
             times: [0; AGENTS],
@@ -117,16 +129,26 @@ impl Races {
         let now = self.times.iter().copied().max().unwrap_or(0);
         self.clocks.fill(Clock { seen: [now; AGENTS], fenced: [now; FIRST_BARRIER] });
         self.times = [now + 1; AGENTS];
+        self.unordered.fill(0);
     }
 
-    /// Orders what an agent has done so far before whoever acquires `into`.
-    pub fn release(&mut self, agent: usize, into: &mut Clock) {
-        into.seen[agent] = self.times[agent];
-        if agent < FIRST_BARRIER {
-            self.order_lanes(agent);
-            into.join(&self.clocks[agent]);
-        } else {
-            self.times[agent] += 1;
+    /// Orders what these lanes of a warp have done so far before whoever acquires `into`.
+    pub fn release(&mut self, warp: usize, lanes: Mask, into: &mut Clock) {
+        self.speak_for_warp(warp, lanes);
+        into.join(&self.clocks[warp]);
+    }
+
+    /// Orders the copies that a barrier has counted before whoever acquires `into`.
+    pub fn release_copies(&mut self, barrier: usize, into: &mut Clock) {
+        into.seen[barrier] = self.times[barrier];
+        self.times[barrier] += 1;
+    }
+
+    /// Some lanes act for the whole warp. That covers its latest accesses, unless other lanes have
+    /// written with no `__syncwarp` since.
+    fn speak_for_warp(&mut self, warp: usize, lanes: Mask) {
+        if self.unordered[warp] & !lanes == 0 {
+            self.order_lanes(warp);
         }
     }
 
@@ -138,11 +160,12 @@ impl Races {
     pub fn order_lanes(&mut self, warp: usize) {
         self.clocks[warp].seen[warp] = self.times[warp];
         self.times[warp] += 1;
+        self.unordered[warp] = 0;
     }
 
-    /// Shows the async proxy every write that is ordered before this warp.
-    pub fn fence_proxy(&mut self, warp: usize) {
-        self.order_lanes(warp);
+    /// Shows the async proxy every write that is ordered before these lanes.
+    pub fn fence_proxy(&mut self, warp: usize, lanes: Mask) {
+        self.speak_for_warp(warp, lanes);
         let Clock { seen, fenced } = &mut self.clocks[warp];
         fenced.copy_from_slice(&seen[..FIRST_BARRIER]);
     }
@@ -157,6 +180,7 @@ impl Races {
         let same_wave = || self.lockstep > 0 && agent / self.lockstep == warp / self.lockstep;
         earlier.time <= self.clocks[warp].seen[agent]
             || earlier.bytes & now.bytes == 0
+            || earlier.atomic && now.atomic
             || earlier.time != IN_FLIGHT && (same_thread() || same_wave())
     }
 
@@ -166,7 +190,7 @@ impl Races {
             instruction: thread.instruction as u32,
             agent: thread.warp as u8,
             lane: thread.lane.map_or(WHOLE, |lane| lane as u8),
-            bytes: 0,
+            ..Access::default()
         }
     }
 
@@ -184,17 +208,20 @@ impl Races {
         if matches!(what, StartCopy | StartTileCopy | StartProduct) {
             now.time = IN_FLIGHT;
         }
+        now.atomic = what == Atomic;
         for (word, touched) in words(bytes) {
             now.bytes = touched;
-            let write = self.writes[word];
-            if !self.is_before(write, now) && (what != Rewrite || write.time == IN_FLIGHT) {
-                return Err(race(word, write, "written", kernel));
-            }
-            if matches!(what, StartTileCopy | TileCopySignal | StartProduct)
-                && let Some(&fenced) = self.clocks[thread.warp].fenced.get(usize::from(write.agent))
-                && write.time > fenced
-            {
-                return Err(unfenced(word, write, kernel));
+            for &write in self.last_writes(word) {
+                if !self.is_before(write, now) && (what != Rewrite || write.time == IN_FLIGHT) {
+                    return Err(race(word, write, "written", kernel));
+                }
+                if matches!(what, StartTileCopy | TileCopySignal | StartProduct)
+                    && let Some(&fenced) =
+                        self.clocks[thread.warp].fenced.get(usize::from(write.agent))
+                    && write.time > fenced
+                {
+                    return Err(unfenced(word, write, kernel));
+                }
             }
             match what {
                 Read | StartProduct => {
@@ -209,17 +236,42 @@ impl Races {
                         *last = now;
                     }
                 }
-                Write | Rewrite | StartCopy | StartTileCopy => {
+                Write | Rewrite | Atomic | StartCopy | StartTileCopy => {
                     let reads = &self.reads[word * warps..][..warps];
                     if let Some(&read) = reads.iter().find(|&&read| !self.is_before(read, now)) {
                         return Err(race(word, read, "read", kernel));
                     }
-                    self.writes[word] = now;
+                    self.remember_write(word, now);
                 }
-                Atomic | TileCopySignal => {}
+                Signal | TileCopySignal => {}
             }
         }
+        if let (Write | Rewrite, Some(lane)) = (what, thread.lane) {
+            self.unordered[thread.warp] |= 1 << lane;
+        }
         Ok(())
+    }
+
+    #[inline]
+    fn last_writes(&self, word: usize) -> &[Access] {
+        match self.writes[word].bytes {
+            0 | WHOLE_WORD => &self.writes[word..=word],
+            _ => &self.byte_writes[&word],
+        }
+    }
+
+    #[inline]
+    fn remember_write(&mut self, word: usize, now: Access) {
+        if now.bytes != WHOLE_WORD {
+            let before = self.last_writes(word);
+            let of_byte = |byte: usize| {
+                let last =
+                    if now.bytes >> byte & 1 == 1 { now } else { before[byte % before.len()] };
+                Access { bytes: 1 << byte, ..last }
+            };
+            self.byte_writes.insert(word, std::array::from_fn(of_byte));
+        }
+        self.writes[word] = now;
     }
 
     /// A copy has landed. It counts as a write that `agent` has made just now.
@@ -229,10 +281,12 @@ impl Races {
         }
     }
 
-    /// A `wgmma` has been waited for. It counts as a read that the warp has made just now.
-    pub fn finish_read(&mut self, warp: usize, bytes: Range<usize>) {
+    /// Marks what a `wgmma` reads. Once it is no longer in flight, it counts as a read that the warp
+    /// has made just now.
+    pub fn mark_read(&mut self, warp: usize, bytes: Range<usize>, in_flight: bool) {
         for (word, _) in words(bytes) {
-            self.reads[word * self.clocks.len() + warp].time = self.times[warp];
+            self.reads[word * self.clocks.len() + warp].time =
+                if in_flight { IN_FLIGHT } else { self.times[warp] };
         }
     }
 }
@@ -247,9 +301,16 @@ fn race(word: usize, earlier: Access, verb: &str, kernel: &Kernel) -> Fault {
         (_, FIRST_BARRIER..) => format!(
             "shared address {address:#x} was {verb} by {source}, with no wait for its barrier since"
         ),
-        (_, warp) => format!(
-            "shared address {address:#x} was {verb} by {source} in warp {warp}, with no barrier since"
-        ),
+        (_, warp) => {
+            let lane = if earlier.lane < SEVERAL {
+                format!("lane {} of ", earlier.lane)
+            } else {
+                String::new()
+            };
+            format!(
+                "shared address {address:#x} was {verb} by {source} in {lane}warp {warp}, with no barrier since"
+            )
+        }
     })
 }
 

@@ -15,7 +15,7 @@ pub fn lanes(mut mask: Mask) -> impl Iterator<Item = usize> {
 }
 
 /// A register of up to 32 bits, or if it is wide, two adjacent ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Register {
     pub index: u32,
     pub wide: bool,

@@ -124,6 +124,9 @@ impl Block<'_> {
                 Race,
                 "a register is used before the wait for the wgmma that owns it"
             );
+            if let Some(used) = warp.used_since_fence.as_mut().filter(|_| active != 0) {
+                used.extend(&instruction.registers);
+            }
             match &instruction.action {
                 _ if active == 0 => {}
                 Action::Compute(compute) => compute(&mut warp.registers, active),

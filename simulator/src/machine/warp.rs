@@ -4,6 +4,7 @@ use super::copies::ThreadCopy;
 use super::{Mask, Register, Registers};
 use crate::memory::POISON;
 use crate::ptx::Kernel;
+use std::collections::HashSet;
 use std::ops::Range;
 
 /// Lanes that are at the same instruction.
@@ -39,8 +40,9 @@ pub struct Warp {
     /// The `wgmma` instructions in flight, and the groups of them that have been committed.
     pub products: Vec<Product>,
     pub product_groups: u32,
-    /// Whether `wgmma.fence` has run since the last product was waited for.
-    pub fenced: bool,
+    /// The registers that have been used since `wgmma.fence`. It is `None` if that has not run since
+    /// the last product was waited for.
+    pub used_since_fence: Option<HashSet<Register>>,
     /// The registers that each thread has now, as `setmaxnreg` counts them.
     pub register_limit: usize,
     /// Whether it is in an `mbarrier` wait, and whether that has just timed out.
@@ -59,7 +61,7 @@ impl Warp {
             copy_groups: [0; 32],
             products: Vec::new(),
             product_groups: 0,
-            fenced: false,
+            used_since_fence: None,
             register_limit: 0,
             polling: false,
             timed_out: false,
@@ -68,7 +70,7 @@ impl Warp {
 
     pub fn start(&mut self, threads: usize, register_limit: usize) {
         self.paths = vec![Path { next: 0, mask: Mask::MAX >> (32 - threads), blocked: false }];
-        (self.fenced, self.register_limit) = (false, register_limit);
+        (self.used_since_fence, self.register_limit) = (None, register_limit);
     }
 
     /// The lanes that have not exited.

@@ -312,7 +312,7 @@ pub fn kernel<'a>(
         let unknown = || {
             let text = statement.text.split_whitespace().collect::<Vec<_>>().join(" ");
             format!(
-                "the simulator does not know `{text}`, on line {} of {}",
+                "the simulator does not know the instruction or an operand of `{text}`, on line {} of {}",
                 statement.line, entry.name
             )
         };

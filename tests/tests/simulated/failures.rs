@@ -55,12 +55,26 @@ fn weights_outlive_it_on_the_copy_engines_path_too() {
 }
 
 #[test]
+fn weights_outlive_it_on_hip_too() {
+    weights_outlive_a_failed_product("gfx1201", "tensor");
+}
+
+#[test]
 fn a_check_that_runs_out_of_memory_is_tried_again() {
-    finding_on("sm_90a", small_memory(), "", |device| {
+    is_tried_again("sm_90a", "specialised");
+}
+
+#[test]
+fn it_is_tried_again_on_hip_too() {
+    is_tried_again("gfx942", "tensor");
+}
+
+fn is_tried_again(chip: &str, kernel: &str) {
+    finding_on(chip, small_memory(), "", |device| {
         let (layer, held) = (Layer::tall(device)?, fill(device));
         assert_full(layer.is_right());
         drop(held);
-        assert_eq!((layer.is_right()?, layer.kernel()?), (true, "specialised"));
+        assert_eq!((layer.is_right()?, layer.kernel()?), (true, kernel));
         assert_eq!(device.fallbacks(), [""; 0]);
         Ok(())
     });
@@ -94,6 +108,8 @@ fn a_sync_reports_a_kernel_that_the_driver_refused() {
         let unchecked = device.with_tuning(lowbit::Tuning { unproven: true, ..Default::default() });
         let x = unchecked.tensor(&[1.0f32; 4], [4])?;
         let _codes = x.cast(DType::E4M3)?;
+        // Another thread's sync does not take the error away from this one's.
+        assert!(std::thread::scope(|scope| scope.spawn(|| device.sync()).join().unwrap()).is_err());
         assert!(matches!(device.sync(), Err(Error::Device { .. })));
         // With its self-check, the same cast gives way to software, and nothing is left to report.
         let codes = x.to_device(device)?.cast(DType::E4M3)?;

@@ -15,7 +15,8 @@ use lowbit_kernels::packing::{RUN, words_for};
 /// The words of input that each unit keeps in flight.
 const WORDS_IN_FLIGHT: usize = 8;
 
-pub(super) fn cast(gpu: &Gpu, work: &CastWork, target: Target) -> Result<Buffer> {
+/// The plan, and whether the input can be loaded a whole piece at a time.
+pub(super) fn plan(work: &CastWork, target: Target) -> (CastPlan, bool) {
     let (input, layout) = (work.input, work.input.layout());
     let (from, to) = (input.format(), work.to.format().unwrap_or(input.format()));
 
@@ -35,10 +36,10 @@ pub(super) fn cast(gpu: &Gpu, work: &CastWork, target: Target) -> Result<Buffer>
     let widest = CastPlan::aligned_len(from, to).max(least);
     let wide = [widest, RUN.min(widest)].into_iter().find(fits);
     let aligned = wide.is_some();
-    let (access, len, repeat) = match wide {
-        Some(len) => (Access::Pieces(len), len, (WORDS_IN_FLIGHT / words_for(len, from)).max(1)),
-        None if target.on_cpu() => (Access::Gather, RUN, 1),
-        None => (Access::Gather, CastPlan::gathered_len(from, to), 1),
+    let (len, repeat) = match wide {
+        Some(len) => (len, (WORDS_IN_FLIGHT / words_for(len, from)).max(1)),
+        None if target.on_cpu() => (RUN, 1),
+        None => (CastPlan::gathered_len(from, to), 1),
     };
 
     let together = match work.scaling.map(|scaling| scaling.block) {
@@ -47,6 +48,14 @@ pub(super) fn cast(gpu: &Gpu, work: &CastWork, target: Target) -> Result<Buffer>
         _ => len,
     };
 
+    let (overflow, long_rows) = (work.overflow, flat || aligned || work.pitch >= len);
+    (CastPlan { to, overflow, len, together, repeat, flat, long_rows, target }, aligned)
+}
+
+pub(super) fn cast(gpu: &Gpu, work: &CastWork, target: Target) -> Result<Buffer> {
+    let (input, layout) = (work.input, work.input.layout());
+    let (plan @ CastPlan { to, len, repeat, .. }, aligned) = plan(work, target);
+    let access = if aligned { Access::Pieces(len) } else { Access::Gather };
     let pieces = (layout.rows() * work.pitch).div_ceil(len);
     let output = gpu.output(pieces * len, to)?;
     let scales = work.scaling.map(|scaling| gpu.scales(scaling, input, target)).transpose()?;
@@ -54,8 +63,6 @@ pub(super) fn cast(gpu: &Gpu, work: &CastWork, target: Target) -> Result<Buffer>
     let (input, words) =
         (gpu.input(input, access, target)?, gpu.words(&output, words_for(len, to)));
     let extent = ExtentLaunch::new(layout.rows(), work.pitch, pieces);
-    let (overflow, long_rows) = (work.overflow, aligned || work.pitch >= len);
-    let plan = CastPlan { to, overflow, len, together, repeat, flat, long_rows, target };
     let cubes = pieces.div_ceil(repeat * CastPlan::UNITS);
     launch!(gpu, kernel::Cast, cubes, CastPlan::UNITS, input, scales, seed, words, extent; plan);
     Ok(output)

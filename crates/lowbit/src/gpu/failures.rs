@@ -10,10 +10,11 @@ use cubecl::server::Handle;
 use std::any::Any;
 use std::sync::atomic::Ordering;
 use std::sync::{Mutex, PoisonError, Weak};
+use std::thread::{self, ThreadId};
 
-/// The buffers that have been made since the last sync. It does not keep them allocated.
+/// The buffers that each thread has made since its last sync. It does not keep them allocated.
 #[derive(Default)]
-pub(super) struct Unread(Mutex<Vec<Weak<dyn Any + Send + Sync>>>);
+pub(super) struct Unread(Mutex<Vec<(ThreadId, Weak<dyn Any + Send + Sync>)>>);
 
 impl Gpu {
     /// A buffer that the next sync will ask about.
@@ -22,22 +23,23 @@ impl Gpu {
         let mut unread = self.unread.0.lock().unwrap_or_else(PoisonError::into_inner);
         // Dropped ones are forgotten before the list grows, so a program need never sync.
         if unread.len() == unread.capacity() {
-            unread.retain(|buffer| buffer.strong_count() > 0);
+            unread.retain(|(_, buffer)| buffer.strong_count() > 0);
             let alive = unread.len();
             unread.reserve(alive);
         }
-        unread.push(buffer.downgrade());
+        unread.push((thread::current().id(), buffer.downgrade()));
         buffer
     }
 
     pub(super) async fn sync_unread(&self) -> Result<()> {
         let client = self.running()?;
-        let unread =
-            std::mem::take(&mut *self.unread.0.lock().unwrap_or_else(PoisonError::into_inner));
-        let handle = |buffer: &Weak<dyn Any + Send + Sync>| {
-            buffer.upgrade()?.downcast_ref::<Option<Handle>>()?.clone()
-        };
-        let handles: Vec<_> = unread.iter().filter_map(handle).collect();
+        let (own, mut handles) = (thread::current().id(), Vec::new());
+        // Another thread's buffers stay on the list, so that its own sync reports them too.
+        self.unread.0.lock().unwrap_or_else(PoisonError::into_inner).retain(|(thread, buffer)| {
+            let Some(buffer) = buffer.upgrade() else { return false };
+            handles.extend(buffer.downcast_ref::<Option<Handle>>().cloned().flatten());
+            *thread != own
+        });
         let synced = client.sync_buffers(&handles);
         synced.await.map_err(|error| self.failure(&error))
     }
@@ -62,7 +64,12 @@ impl Gpu {
             "error_out_of_memory",
             "reservation behind it failed",
         ];
-        if signs.iter().any(|sign| text.to_lowercase().contains(sign)) {
+        // HIP's errors come as numbers, and 2 is its `hipErrorOutOfMemory`.
+        let hip_is_full = text
+            .split("failed with status ")
+            .skip(1)
+            .any(|rest| rest.split(|c: char| !c.is_ascii_digit()).next() == Some("2"));
+        if hip_is_full || signs.iter().any(|sign| text.to_lowercase().contains(sign)) {
             return self.out_of_memory();
         }
         // CubeCL nests its reports, with the root cause last. A backtrace or the source may follow.

@@ -323,7 +323,7 @@ impl Backend for Gpu {
     }
 
     fn quantize(&self, work: &QuantizeWork) -> Result<QuantizeBuffers> {
-        match self.quantize_target(work)? {
+        match self.quantize_target(work, false)? {
             Some(target) => quantize::quantize(self, work, target),
             None => on_host::quantize(self, work),
         }
@@ -334,7 +334,7 @@ impl Backend for Gpu {
         rows: &QuantizeWork,
         columns: &QuantizeWork,
     ) -> Result<[QuantizeBuffers; 2]> {
-        match self.quantize_target(rows)? {
+        match self.quantize_target(rows, true)? {
             Some(target) => quantize::quantize_both(self, rows, columns, target),
             None => Ok([on_host::quantize(self, rows)?, on_host::quantize(self, columns)?]),
         }

@@ -22,6 +22,16 @@ pub(crate) struct Tiling<'a> {
     pub(crate) across: usize,
 }
 
+/// What a tensor's shape and strides decide about its kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Variant {
+    shape: PatchShape,
+    order: Order,
+    one_pass: bool,
+    one_axis: bool,
+    aligned: bool,
+}
+
 impl<'a> Tiling<'a> {
     pub(crate) fn new(gpu: &'a Gpu, work: &'a QuantizeWork<'a>, target: Target) -> Self {
         let order = if work.runs_down_columns() { Order::TransposedTiles } else { Order::Rows };
@@ -45,6 +55,17 @@ impl<'a> Tiling<'a> {
             if order == Order::Rows { work.pitch } else { work.pitch.next_multiple_of(TILE) }
                 .div_ceil(shape.cols());
         Self { gpu, work, shape, order, across }
+    }
+
+    pub(super) fn variant(&self) -> Variant {
+        let layout = self.work.input.layout();
+        Variant {
+            shape: self.shape,
+            order: self.order,
+            one_pass: self.holds_blocks(),
+            one_axis: layout.shape().len() == 1,
+            aligned: layout.is_aligned(RUN),
+        }
     }
 
     fn matrices(&self) -> usize {

@@ -1,11 +1,12 @@
 //! Kernels check themselves on first use, since most have never run on the chip that they meet.
 //!
 //! A check gives known inputs to the kernel that is about to be used, and compares its results with
-//! the host's. The inputs have the types and options of the caller's, so the kernel is as a rule
+//! the host's. The inputs have the types, options and alignment of the caller's, so the kernel is as a rule
 //! compiled once for both. One that differs gives way to a plainer kernel, and at last to the host.
 
-mod conversions;
+mod cast;
 mod product;
+mod quantize;
 mod samples;
 
 use super::Gpu;
@@ -17,7 +18,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Check {
-    Conversion(conversions::Conversion, Target),
+    Cast(cast::Cast),
+    Quantize(quantize::Quantize),
     Product(product::Product),
 }
 
@@ -36,6 +38,11 @@ enum Finding {
     Right,
     Wrong,
     TimedOut,
+}
+
+/// A value's bits, with one NaN for all.
+fn exact(value: f32) -> u32 {
+    if value.is_nan() { u32::MAX } else { value.to_bits() }
 }
 
 /// Compares tensors with the host's, by the bits that `class` gives each value.
@@ -65,17 +72,19 @@ impl Gpu {
     /// An error says nothing of the kernel, so it leaves the check to be tried again.
     fn passes(
         &self,
-        check: Check,
+        check: impl FnOnce() -> Check,
         describe: impl FnOnce() -> String,
         trial: impl FnOnce(&Device) -> Result<Finding>,
     ) -> Result<bool> {
         let Some(verdicts) = self.verdicts.as_ref().filter(|_| !self.tuning.unproven) else {
             return Ok(true);
         };
+        let check = check();
         if let Some(failure) = verdicts.lock().get(&check) {
             return Ok(failure.is_none());
         }
-        if self.running()?.is_capturing() {
+        // A capture's warm-up run counts as capturing too, but only the recording refuses to be waited for.
+        if self.running()?.is_capturing() && self.drain().is_err() {
             let action =
                 "check a kernel while a graph is captured: run the work once before".into();
             return Err(Error::Unsupported { device: self.info.name.clone(), action });
@@ -99,6 +108,23 @@ impl Gpu {
             Some(failure)
         });
         Ok(verdict.is_none())
+    }
+
+    /// The first of [`Gpu::targets`] on which a check passes.
+    fn first_proven_target(
+        &self,
+        check: impl Fn(Target) -> Check,
+        describe: impl Fn() -> String,
+        trial: impl Fn(&Device, Target) -> Result<Finding>,
+    ) -> Result<Option<Target>> {
+        for target in self.targets() {
+            let how = if target == target.without_conversions() { "software" } else { "native" };
+            let describe = || format!("the {how} {}", describe());
+            if self.passes(|| check(target), describe, |device| trial(device, target))? {
+                return Ok(Some(target));
+            }
+        }
+        Ok(None)
     }
 
     /// The checks that have failed so far.
@@ -125,6 +151,7 @@ impl Gpu {
 #[cfg(all(test, feature = "wgpu"))]
 mod tests {
     use super::*;
+    use crate::backend::{CastWork, QuantizeWork};
     use crate::{DeviceKind, Matmul, Scheme};
 
     fn as_hardware() -> Device {
@@ -142,6 +169,55 @@ mod tests {
             results.iter().map(Tensor::to_bytes).collect::<Result<_>>()?,
             Matmul::new(&x, &w).path()?.kernel,
         ))
+    }
+
+    #[test]
+    fn a_sample_takes_the_kernel_that_the_callers_tensor_does() -> Result<()> {
+        let device = Device::offline(Target::SM_90A);
+        let (gpu, target) = (device.gpu()?, Target::SM_90A);
+        for (dtype, shape) in [
+            (DType::F32, [3000, 4096]),
+            (DType::BF16, [20, 70_001]),
+            (DType::E2M3, [5, 48]),
+            (DType::E4M3, [1, 3]),
+        ] {
+            let dense = device.zeros(dtype, shape)?;
+            let views = [
+                dense.transpose()?,
+                dense.slice(1, 1..shape[1])?,
+                dense.slice(0, 0..1)?,
+                dense.reshape([dense.len()])?,
+                dense,
+            ];
+            for view in &views {
+                let cast = |input| {
+                    let overflow = Some(crate::Overflow::Saturate);
+                    let work = CastWork {
+                        input,
+                        scaling: None,
+                        to: DType::F16,
+                        overflow,
+                        seed: None,
+                        pitch: input.layout().cols(),
+                    };
+                    cast::Cast::of(&work, target)
+                };
+                assert_eq!(cast(&cast::sample(view)?), cast(view), "{:?}", view.layout());
+                for (_, scheme) in Scheme::PRESETS {
+                    let kernel = |input| {
+                        QuantizeWork::new(input, scheme)
+                            .map(|work| quantize::Quantize::of(gpu, &work, false, target))
+                    };
+                    assert_eq!(
+                        kernel(&quantize::sample(view, scheme)?)?,
+                        kernel(view)?,
+                        "{:?}",
+                        view.layout()
+                    );
+                }
+            }
+        }
+        Ok(())
     }
 
     #[test]

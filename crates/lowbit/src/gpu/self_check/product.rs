@@ -1,7 +1,7 @@
 //! The check of a product's plan, on inputs whose sums are exact in any order.
 //!
 //! Even rows of activations hold small integers, and so do the weights that they meet. Each odd row
-//! holds one value, which picks out a column of arbitrary codes, to check how those are decoded.
+//! holds one value, which picks out a column of weights, to check how every code is decoded.
 
 use super::samples::{self, ScaleType, random};
 use super::{Check, Finding, compare};
@@ -14,9 +14,9 @@ use lowbit_kernels::matmul::Request;
 
 /// Long enough to go round any ring of stages, and ragged.
 const K: usize = 1040;
-/// The first columns, where the weights are arbitrary codes.
-const PICKED: usize = 128;
-const SCALES: &[f32] = &[0.5, 1.0, 2.0];
+/// The first columns, where the weights run through their codes. Sixteen rows hold every code.
+const PICKED: usize = 16;
+const SCALES: &[f32] = &[0.5, 1.0, 1.5, 2.0];
 
 /// What a kernel is compiled to know of an operand: its type, and its inner and outer scales.
 type FactorType = (DType, [Option<ScaleType>; 2]);
@@ -32,6 +32,8 @@ pub(super) struct Product {
     output: DType,
     grouped: bool,
     sliced: bool,
+    odd_width: bool,
+    batch_axes: [usize; 2],
 }
 
 fn factor_type(factor: &Factor) -> FactorType {
@@ -42,12 +44,12 @@ fn integer(stream: u32, place: usize) -> f32 {
     (random(stream, place) % 7) as f32 - 3.0
 }
 
-/// Any finite value of a narrow type. A wide one is read as it is, so an integer will do.
-fn arbitrary(dtype: DType, place: usize) -> f32 {
+/// The value of a narrow type's code, if it is finite. A wide type is read as it is, so an integer will do.
+fn value_of(dtype: DType, code: usize) -> f32 {
     let narrow = dtype.format().filter(|format| format.is_narrow());
-    let value = narrow
-        .map(|format| f32::from_bits(codec::decode(random(3, place) & format.mask(), format)));
-    value.filter(|value| value.is_finite()).unwrap_or(integer(3, place))
+    let value =
+        narrow.map(|format| f32::from_bits(codec::decode(code as u32 & format.mask(), format)));
+    value.filter(|value| value.is_finite()).unwrap_or(1.0 + (code % 3) as f32)
 }
 
 fn sample_factor(
@@ -65,13 +67,14 @@ fn sample_factor(
     Ok(Factor { codes, inner: inner?, outer: outer?, batches })
 }
 
-/// A product like `like`, on the host, of two tiles by two. The last of each is ragged.
+/// A product like `like`, on the host, of at least two tiles by two. The last of each is ragged.
 fn sample(like: &MatmulWork, (rows, cols): (usize, usize)) -> Result<MatmulWork> {
-    let (m, n, grouped) = (rows + 3, cols + 2 + like.n % 2, like.groups.is_some());
+    let (m, n, grouped) =
+        (rows.max(2 * PICKED) + 3, cols.max(2 * PICKED) + 2 + like.n % 2, like.groups.is_some());
     let (x_type, w_type) = (like.x.codes.dtype(), like.w.codes.dtype());
     let x = sample_factor(&like.x, &[m, K], |row, col| match (row % 2, col) {
         (0, PICKED..) => integer(4, row * K + col),
-        (1, _) if col == random(5, row) as usize % PICKED => arbitrary(x_type, row),
+        (1, _) if col == row / 2 % PICKED => value_of(x_type, random(5, row) as usize | 1),
         _ => 0.0,
     })?;
     // A compiler with fast math may assume that there is no NaN or infinity, and lose them.
@@ -81,7 +84,7 @@ fn sample(like: &MatmulWork, (rows, cols): (usize, usize)) -> Result<MatmulWork>
         (1, PICKED) if has_nan => f32::NAN,
         (2, PICKED) if has_nan => f32::INFINITY,
         (_, PICKED..) => integer(6, row * K + col),
-        _ => arbitrary(w_type, row * K + col),
+        _ => value_of(w_type, row * PICKED + col),
     })?;
     let addend = |(like, _): &(Tensor, f32)| {
         let value = |place: usize| if place / n % 2 == 0 { integer(7, place) } else { 0.0 };
@@ -120,18 +123,22 @@ fn trial(like: &MatmulWork, plan: &Plan, device: &Device) -> Result<Finding> {
 impl Gpu {
     /// Whether a plan gives the host's results on work like this.
     pub(in crate::gpu) fn trusts_product(&self, work: &MatmulWork, plan: &Plan) -> Result<bool> {
-        let product = Product {
-            kernel: plan.kernel,
-            target: plan.request.target,
-            x: factor_type(&work.x),
-            w: factor_type(&work.w),
-            addends: work.addends.iter().map(|(addend, _)| addend.dtype()).collect(),
-            output: work.output,
-            grouped: work.groups.is_some(),
-            sliced: plan.slices > 1,
+        let product = || {
+            Check::Product(Product {
+                kernel: plan.kernel,
+                target: plan.request.target,
+                x: factor_type(&work.x),
+                w: factor_type(&work.w),
+                addends: work.addends.iter().map(|(addend, _)| addend.dtype()).collect(),
+                output: work.output,
+                grouped: work.groups.is_some(),
+                sliced: plan.slices > 1,
+                odd_width: work.pitch() % 2 == 1,
+                batch_axes: [work.x.batches.len(), work.w.batches.len()],
+            })
         };
-        let (x, w) = (product.x.0, product.w.0);
+        let (x, w) = (work.x.codes.dtype(), work.w.codes.dtype());
         let describe = || format!("the product of {x} and {w} ({})", plan.path());
-        self.passes(Check::Product(product), describe, |device| trial(work, plan, device))
+        self.passes(product, describe, |device| trial(work, plan, device))
     }
 }

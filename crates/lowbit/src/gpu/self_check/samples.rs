@@ -1,8 +1,31 @@
 //! Known inputs, made on the host.
 
 use crate::backend::Scaling;
-use crate::{Block, DType, Device, Global, Result, Scale, Scheme, Tensor};
+use crate::{Block, DType, Device, Global, Layout, Result, Scale, Scheme, Tensor};
 use lowbit_formats::random::random_bits;
+
+/// Scales whose products and quotients have to be rounded, and some that leave f32's normal range.
+pub(super) const AWKWARD_SCALES: &[f32] = &[0.375, 1.0, 13.0, 0.007, 3e-39, 2e36];
+/// Sizes, strides and offsets that differ by a multiple of this are aligned alike.
+pub(super) const PERIOD: usize = 128;
+
+/// `size`, or if that is over `limit`, a size near the limit that is just as ragged.
+pub(super) fn shortened(size: usize, limit: usize) -> usize {
+    if size > limit { limit + size % PERIOD } else { size }
+}
+
+/// A view of so many rows and columns, which is aligned, strided or transposed as `like` is. It has
+/// no more than two axes, and no more than `like`.
+pub(super) fn view_like(like: &Layout, rows: usize, cols: usize) -> Result<Layout> {
+    let row_stride = like.row_axes().first().map_or(like.cols(), |&(_, stride)| stride);
+    let strides = match like.col_stride() {
+        1 => [cols + row_stride.wrapping_sub(cols) % PERIOD, 1],
+        _ if like.is_transposed() => [1, rows],
+        _ => [2 * cols, 2],
+    };
+    let absent = 2usize.saturating_sub(like.shape().len());
+    Layout::strided(&[rows, cols][absent..], &strides[absent..], like.offset() % PERIOD)
+}
 
 /// Fixed random bits, for a place in one of several streams.
 pub(super) fn random(stream: u32, place: usize) -> u32 {
@@ -22,7 +45,7 @@ pub(super) fn tensor(
 }
 
 /// All that a kernel is compiled to know of some scales.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct ScaleType {
     dtype: DType,
     block: Block,
@@ -37,8 +60,9 @@ impl ScaleType {
         Self { dtype: scales.dtype(), block, global, inverted }
     }
 
-    /// Such scales for codes of this shape, picked from `choices`.
+    /// Such scales for codes of this shape, picked from `choices`. What divides is the first choice.
     pub(super) fn sample(self, shape: &[usize], choices: &[f32]) -> Result<Scaling> {
+        let choices = if self.inverted { &choices[..1] } else { choices };
         let pick = |place| choices[random(9, place) as usize % choices.len()];
         let shape = Scheme::new(DType::E4M3, self.block, Scale::F32)?.scale_shape(shape);
         let global =
