@@ -65,14 +65,18 @@ export! {
         always(|_| id.set_text("0000:00:00.0", room))
     }
     [cuMemGetInfo_v2, hipMemGetInfo](free: Out<usize>, total: Out<usize>) {
-        call(|device| free.set(device.capacity() - device.memory.used).and(total.set(device.capacity())))
+        call(|device| {
+            free.set(device.capacity() - device.memory.used).and(total.set(device.capacity()))
+        })
     }
 
     [cuMemAlloc_v2, cuMemAllocAsync, hipMalloc](address: Out<u64>, size: usize) {
         call(|device| address.set(device.allocate(size)?))
     }
     [cuMemFree_v2, cuMemFreeAsync, hipFree](address: u64) {
-        call(|device| (address == 0 || device.memory.free(address)).then_some(()).ok_or(Error::InvalidValue))
+        call(|device| {
+            (address == 0 || device.memory.free(address)).then_some(()).ok_or(Error::InvalidValue)
+        })
     }
     [cuMemAllocHost_v2, hipHostMalloc](address: Out<usize>, size: usize) {
         call(|device| address.set(device.allocate_host(size)?))
@@ -90,27 +94,43 @@ export! {
     [cuModuleLoadData, hipModuleLoadData](module: Out<usize>, text: In<c_char>) {
         call(|device| module.set(device.load(text.text()?)?))
     }
-    [cuModuleGetFunction, hipModuleGetFunction](function: Out<usize>, module: usize, name: In<c_char>) {
+    [cuModuleGetFunction, hipModuleGetFunction](
+        function: Out<usize>,
+        module: usize,
+        name: In<c_char>,
+    ) {
         call(|device| function.set(device.function(module, name.text()?)?))
     }
     [cuLaunchKernel, hipModuleLaunchKernel](
         function: usize,
-        grid_x: u32, grid_y: u32, grid_z: u32,
-        block_x: u32, block_y: u32, block_z: u32,
-        dynamic_shared: u32, stream: usize, arguments: In<In<u8>>
+        grid_x: u32,
+        grid_y: u32,
+        grid_z: u32,
+        block_x: u32,
+        block_y: u32,
+        block_z: u32,
+        dynamic_shared: u32,
+        stream: usize,
+        arguments: In<In<u8>>,
     ) {
         call(|device| {
             let &mut Object::Function(ref kernel, allowed) = device.object(function)? else {
                 return Err(Error::InvalidHandle);
             };
             let mut parameters = Vec::new();
-            for (place, argument) in kernel.parameters.iter().zip(arguments.slice(kernel.parameters.len())?) {
+            for (place, argument) in
+                kernel.parameters.iter().zip(arguments.slice(kernel.parameters.len())?)
+            {
                 parameters.resize(place.start, 0);
                 parameters.extend(argument.slice(place.len())?);
             }
             let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
             let (kernel, dynamic_shared) = (kernel.clone(), dynamic_shared as usize);
-            device.launch(stream, Launch { kernel, grid, block, dynamic_shared, parameters }, allowed)
+            device.launch(
+                stream,
+                Launch { kernel, grid, block, dynamic_shared, parameters },
+                allowed,
+            )
         })
     }
 
@@ -119,7 +139,9 @@ export! {
     }
     [cuStreamSynchronize, hipStreamSynchronize](stream: usize) {
         call(|device| match device.capture(stream)? {
-            Some(_) => Err(refuse(Error::NotWhileCapturing, "a stream is waited for while it is captured")),
+            Some(_) => {
+                Err(refuse(Error::NotWhileCapturing, "a stream is waited for while it is captured"))
+            }
             None => Ok(()),
         })
     }
@@ -128,7 +150,11 @@ export! {
     }
     [cuEventRecord, hipEventRecord](handle: usize, stream: usize) {
         call(|device| {
-            let now = if device.capture(stream)?.is_some() { Event::Captured } else { Event::Happened(Instant::now()) };
+            let now = if device.capture(stream)?.is_some() {
+                Event::Captured
+            } else {
+                Event::Happened(Instant::now())
+            };
             event(device, handle).map(|event| *event = now)
         })
     }
@@ -141,7 +167,11 @@ export! {
     [cuStreamWaitEvent, hipStreamWaitEvent](stream: usize, handle: usize) {
         call(|device| device.capture(stream).map(drop).and(event(device, handle).map(drop)))
     }
-    [cuEventElapsedTime, cuEventElapsedTime_v2, hipEventElapsedTime](milliseconds: Out<f32>, start: usize, end: usize) {
+    [cuEventElapsedTime, cuEventElapsedTime_v2, hipEventElapsedTime](
+        milliseconds: Out<f32>,
+        start: usize,
+        end: usize,
+    ) {
         call(|device| {
             let events = (*event(device, start)?, *event(device, end)?);
             let (Event::Happened(start), Event::Happened(end)) = events else {
@@ -152,7 +182,12 @@ export! {
     }
 
     [cuStreamBeginCapture_v2, hipStreamBeginCapture](stream: usize) {
-        call(|device| device.capture(stream)?.replace(Vec::new()).map_or(Ok(()), |_| Err(Error::NotWhileCapturing)))
+        call(|device| {
+            device
+                .capture(stream)?
+                .replace(Vec::new())
+                .map_or(Ok(()), |_| Err(Error::NotWhileCapturing))
+        })
     }
     [cuStreamEndCapture, hipStreamEndCapture](stream: usize, graph: Out<usize>) {
         call(|device| {
@@ -165,13 +200,17 @@ export! {
         call(|device| graph(device, handle).and(count.set(0)))
     }
     [cuGraphInstantiateWithFlags, hipGraphInstantiate](executable: Out<usize>, handle: usize) {
-        call(|device| graph(device, handle).and_then(|it| executable.set(device.insert(Object::Graph(it)))))
+        call(|device| {
+            graph(device, handle).and_then(|it| executable.set(device.insert(Object::Graph(it))))
+        })
     }
     [cuGraphUpload, hipGraphUpload](handle: usize) {
         call(|device| graph(device, handle).map(drop))
     }
     [cuGraphLaunch, hipGraphLaunch](handle: usize, stream: usize) {
-        call(|device| graph(device, handle)?.into_iter().try_for_each(|it| device.submit(stream, it)))
+        call(|device| {
+            graph(device, handle)?.into_iter().try_for_each(|it| device.submit(stream, it))
+        })
     }
 
     [cuMemFreeHost, hipFreeHost, cuModuleUnload, hipModuleUnload,

@@ -123,7 +123,9 @@ export! {
         always(|device| bytes.set(device.capacity()))
     }
     [cuDeviceGetAttribute](value: Out<u32>, which: u32, number: i32) {
-        always(|device| value.set(attribute(device.chip(), capability(device, number)?, which as usize)?))
+        always(|device| {
+            value.set(attribute(device.chip(), capability(device, number)?, which as usize)?)
+        })
     }
     [cuDevicePrimaryCtxRetain, cuCtxGetCurrent](context: Out<usize>) {
         always(|_| context.set(CONTEXT))
@@ -140,7 +142,9 @@ export! {
 
     [cuMemcpy2DAsync_v2](description: In<Copy2d>, stream: usize) {
         match description.slice(1) {
-            Ok(&[Copy2d { from, to, width, height }]) => copy(to.rows(), from.rows(), width, height, stream),
+            Ok(&[Copy2d { from, to, width, height }]) => {
+                copy(to.rows(), from.rows(), width, height, stream)
+            }
             _ => Error::InvalidValue as i32,
         }
     }
@@ -148,35 +152,60 @@ export! {
         const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
         call(|device| {
             let most = device.chip().shared_bytes();
-            let Object::Function(kernel, allowed) = device.object(function)? else { return Err(Error::InvalidHandle) };
+            let Object::Function(kernel, allowed) = device.object(function)? else {
+                return Err(Error::InvalidHandle);
+            };
             if which != MAX_DYNAMIC_SHARED_SIZE_BYTES {
-                return Err(refuse(Error::InvalidValue, format!("function attribute {which} is not simulated")));
+                return Err(refuse(
+                    Error::InvalidValue,
+                    format!("function attribute {which} is not simulated"),
+                ));
             } else if value < 0 || kernel.static_shared + value as usize > most {
-                return Err(refuse(Error::InvalidValue, format!("{value} bytes of shared memory are past the chip's {most}")));
+                return Err(refuse(
+                    Error::InvalidValue,
+                    format!("{value} bytes of shared memory are past the chip's {most}"),
+                ));
             }
             *allowed = value as usize;
             Ok(())
         })
     }
     [cuTensorMapEncodeTiled](
-        map: Out<TensorMap>, element_type: u32, rank: u32, address: u64,
-        sizes: In<u64>, strides: In<u64>, tile: In<u32>, element_strides: In<u32>,
-        interleave: u32, swizzle: u32, _l2_promotion: u32, fill: u32
+        map: Out<TensorMap>,
+        element_type: u32,
+        rank: u32,
+        address: u64,
+        sizes: In<u64>,
+        strides: In<u64>,
+        tile: In<u32>,
+        element_strides: In<u32>,
+        interleave: u32,
+        swizzle: u32,
+        _l2_promotion: u32,
+        fill: u32,
     ) {
         call(|device| {
-            let refused = |rule| refuse(Error::InvalidValue, format!("cannot make a tensor map: {rule}"));
+            let refused =
+                |rule| refuse(Error::InvalidValue, format!("cannot make a tensor map: {rule}"));
             let rank = rank as usize;
             if capability(device, 0)? < 90 {
                 return Err(Error::NotSupported);
             } else if !map.0.addr().is_multiple_of(64) || !(1..=5).contains(&rank) {
                 return Err(refused("it must start on 64 bytes, and have from 1 to 5 axes"));
             }
-            let plain = interleave == 0 && fill == 0 && element_strides.slice(rank)?.iter().all(|&it| it == 1);
+            let plain = interleave == 0
+                && fill == 0
+                && element_strides.slice(rank)?.iter().all(|&it| it == 1);
             let element = [1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4].get(element_type as usize);
-            let (&element, &swizzle) = element.zip([16, 32, 64, 128].get(swizzle as usize)).filter(|_| plain)
-                .ok_or_else(|| refused("its type, swizzle, interleaving, fill or element strides are not simulated"))?;
+            let swizzle = [16, 32, 64, 128].get(swizzle as usize);
+            let (Some(&element), Some(&swizzle), true) = (element, swizzle, plain) else {
+                return Err(refused("only dense, zero-filled tiles of whole bytes are simulated"));
+            };
             let strides = [&[element], strides.slice(rank - 1)?].concat();
-            map.set(TensorMap::new(address, sizes.slice(rank)?, &strides, tile.slice(rank)?, swizzle).map_err(refused)?)
+            map.set(
+                TensorMap::new(address, sizes.slice(rank)?, &strides, tile.slice(rank)?, swizzle)
+                    .map_err(refused)?,
+            )
         })
     }
 }

@@ -48,14 +48,26 @@ export! {
         0
     }
     [hipMemcpy2DAsync](
-        to: usize, to_pitch: usize, from: usize, from_pitch: usize,
-        width: usize, height: usize, kind: u32, stream: usize
+        to: usize,
+        to_pitch: usize,
+        from: usize,
+        from_pitch: usize,
+        width: usize,
+        height: usize,
+        kind: u32,
+        stream: usize,
     ) {
         // The kinds are host to host, host to device, device to host and device to device.
         if kind > 3 {
             return Error::InvalidValue as i32;
         }
         let to = Rows { on_device: kind & 1 != 0, address: to, pitch: to_pitch };
-        copy(to, Rows { on_device: kind & 2 != 0, address: from, pitch: from_pitch }, width, height, stream)
+        copy(
+            to,
+            Rows { on_device: kind & 2 != 0, address: from, pitch: from_pitch },
+            width,
+            height,
+            stream,
+        )
     }
 }

@@ -77,14 +77,20 @@ export! {
     }
     [hiprtcDestroyProgram](handle: In<usize>) {
         let mut programs = PROGRAMS.lock().unwrap_or_else(PoisonError::into_inner);
-        handle.slice(1).ok().and_then(|handle| programs.remove(&handle[0])).map_or(INVALID_PROGRAM, |_| 0)
+        handle
+            .slice(1)
+            .ok()
+            .and_then(|handle| programs.remove(&handle[0]))
+            .map_or(INVALID_PROGRAM, |_| 0)
     }
     [hiprtcCompileProgram](handle: usize) {
         let mut compiled = 0;
         let found = with_program(handle, |program| {
             match compile(&program.source) {
                 Ok(code) => program.code = [code, vec![0]].concat(),
-                Err(error) => (program.log, compiled) = (format!("{error}\0").into(), COMPILATION_FAILED),
+                Err(error) => {
+                    (program.log, compiled) = (format!("{error}\0").into(), COMPILATION_FAILED)
+                }
             }
             Ok(())
         });

@@ -13,12 +13,14 @@ use std::sync::Arc;
 
 /// What an instruction does, for the lanes of a mask.
 pub enum Action {
-    /// It touches only the warp's own registers.
-    Compute(Box<dyn Fn(&mut Registers, Mask) + Send + Sync>),
+    Compute(Compute),
     Effect(Meeting, Effect),
     Branch(usize),
     Exit,
 }
+
+/// An action that touches only the warp's own registers.
+pub type Compute = Box<dyn Fn(&mut Registers, Mask) + Send + Sync>;
 
 /// An action on the thread block, by the warp with this number.
 pub type Effect = Box<dyn Fn(&mut Block, usize, Mask) -> crate::fault::Result<Step> + Send + Sync>;

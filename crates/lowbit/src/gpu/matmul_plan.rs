@@ -95,7 +95,7 @@ impl Kernel {
                 units: 128,
                 target,
             }),
-            ..=64 => Self::Tiled(TiledPlan { tile_m: m.next_power_of_two(), tile_n: 64 }),
+            17..=64 => Self::Tiled(TiledPlan { tile_m: m.next_power_of_two(), tile_n: 64 }),
             _ => Self::Tiled(TiledPlan { tile_m: 128, tile_n: 128 }),
         }
     }

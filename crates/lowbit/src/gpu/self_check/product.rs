@@ -87,7 +87,8 @@ fn sample(like: &MatmulWork, (rows, cols): (usize, usize)) -> Result<MatmulWork>
         _ => value_of(w_type, row * PICKED + col),
     })?;
     let addend = |(like, _): &(Tensor, f32)| {
-        let value = |place: usize| if place / n % 2 == 0 { integer(7, place) } else { 0.0 };
+        let value =
+            |place: usize| if (place / n).is_multiple_of(2) { integer(7, place) } else { 0.0 };
         Ok((samples::tensor(like.dtype(), &[m, n], value)?, 2.0))
     };
     let addends = like.addends.iter().map(addend).collect::<Result<_>>()?;
