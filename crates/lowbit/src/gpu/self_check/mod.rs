@@ -17,7 +17,7 @@ use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-#[expect(clippy::large_enum_variant, reason = "a box would cost every product an allocation")]
+#[allow(clippy::large_enum_variant, reason = "a box would cost every product an allocation")]
 enum Check {
     Cast(cast::Cast),
     Quantize(quantize::Quantize),
