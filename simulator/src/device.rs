@@ -75,8 +75,10 @@ pub fn refuse(error: Error, why: impl std::fmt::Display) -> Error {
 }
 
 fn say(message: impl std::fmt::Display) {
-    // A program that has closed its stderr does not want to know.
-    let _ = writeln!(std::io::stderr(), "simulator: {message}");
+    // The unit tests read the journal instead, and a program that has closed stderr does not want to know.
+    if !cfg!(test) {
+        let _ = writeln!(std::io::stderr(), "simulator: {message}");
+    }
 }
 
 impl Device {

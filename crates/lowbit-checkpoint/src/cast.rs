@@ -4,7 +4,7 @@ use crate::entry::stored_type;
 use crate::header::Planned;
 use crate::piece::PIECE;
 use crate::rewrite::{Conversion, Sink, rewrite};
-use crate::{Checkpoint, Entry, Error, Output, Result, Sizes, described};
+use crate::{Checkpoint, Entry, Error, Output, Result, Sizes};
 use lowbit::{Cast, DType, Device, Overflow, Tensor};
 
 /// What a cast did.
@@ -30,8 +30,7 @@ pub fn cast(
     to: DType,
     overflow: Overflow,
 ) -> Result<CastReport> {
-    let mut metadata = input.shards.iter().flat_map(|shard| &shard.metadata);
-    if input.config.declared()?.quantized || metadata.any(|all| all.contains_key(described::KEY)) {
+    if input.config.declared()?.quantized || !input.contents()?.weights.is_empty() {
         return Err(Error::unsupported(input.path(), "is quantized, so dequantize it first"));
     }
     let floats = input.entries().filter(Entry::is_float);
@@ -41,7 +40,7 @@ pub fn cast(
         .filter(|entry| entry.is_float() && !entry.is(stored_type(to)))
         .map(|entry| Casting { entry, device, to, overflow })
         .collect();
-    let (losses, sizes) = rewrite(input, output, &casts, None)?;
+    let (losses, sizes) = rewrite(input, output, &casts, &[], None)?;
     Ok(CastReport {
         converted,
         copied: input.entries().count() - converted,

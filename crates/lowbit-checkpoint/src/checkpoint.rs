@@ -96,7 +96,7 @@ impl Index {
 }
 
 /// A folder's index if it has one, and its shards.
-fn list(folder: &Path) -> Result<(Option<Index>, BTreeSet<PathBuf>)> {
+pub(crate) fn list(folder: &Path) -> Result<(Option<Index>, BTreeSet<PathBuf>)> {
     let names = std::fs::read_dir(folder)
         .and_then(|files| files.map(|file| Ok(file?.file_name())).collect::<Result<Vec<_>, _>>())
         .map_err(Error::io("read", folder))?;
@@ -106,13 +106,19 @@ fn list(folder: &Path) -> Result<(Option<Index>, BTreeSet<PathBuf>)> {
         names.iter().filter_map(|name| name.to_str()).filter(fits).collect()
     };
     let (indexes, files) = (ending_in(INDEX_ENDING), ending_in(".safetensors"));
+    if folder.join("model_index.json").exists() {
+        let problem = "is a diffusers pipeline: name the folder of one of its models, such as transformer or unet";
+        return Err(Error::unsupported(folder, problem));
+    } else if files.contains(SINGLE) {
+        // This is the file that `transformers` reads, even where there is an index too.
+        return Ok((None, [folder.join(SINGLE)].into()));
+    }
     let usual = format!("model{INDEX_ENDING}");
     let index = match (indexes.get(&*usual).or(indexes.first()), indexes.len()) {
         (Some(&name), count) if name == usual || count == 1 => name,
         (Some(_), _) => {
             return Err(Error::unsupported(folder, format!("has several indexes: {indexes:?}")));
         }
-        (None, _) if files.contains(SINGLE) => return Ok((None, [folder.join(SINGLE)].into())),
         (None, _) if files.is_empty() => {
             return Err(Error::unsupported(folder, "holds no safetensors file"));
         }

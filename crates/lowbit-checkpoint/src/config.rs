@@ -21,6 +21,36 @@ const MAX_JSON_BYTES: u64 = 128 << 20;
 /// An object whose values stay as they were written.
 type Members = BTreeMap<String, Box<RawValue>>;
 
+/// Python writes these numbers, which JSON lacks. They are carried as strings that start with NUL.
+const NON_FINITE: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
+
+fn disguise(word: &str) -> String {
+    format!("\"\\u0000{word}\"")
+}
+
+/// Disguises each of [`NON_FINITE`] that is outside a string.
+fn as_strict_json(mut text: &str) -> String {
+    let (mut strict, mut in_string, mut escaped) = (String::new(), false, false);
+    while let Some(next) = text.chars().next() {
+        if let Some(word) = NON_FINITE.iter().find(|&word| !in_string && text.starts_with(word)) {
+            strict += &disguise(word);
+            text = &text[word.len()..];
+        } else {
+            in_string ^= next == '"' && !escaped;
+            escaped = next == '\\' && !escaped;
+            strict.push(next);
+            text = &text[next.len_utf8()..];
+        }
+    }
+    strict
+}
+
+/// The text of a JSON file, with the numbers that [`read_json`] disguised put back.
+pub(crate) fn json_text(value: &impl serde::Serialize) -> String {
+    let text = serde_json::to_string_pretty(value).expect("JSON is serializable") + "\n";
+    NON_FINITE.iter().fold(text, |text, word| text.replace(&disguise(word), word))
+}
+
 pub(crate) fn read_json<T: DeserializeOwned>(kind: &'static str, path: &Path) -> Result<T> {
     let (mut file, mut bytes) = (open_file(path)?.take(MAX_JSON_BYTES), Vec::new());
     file.read_to_end(&mut bytes).map_err(Error::io("read", path))?;
@@ -28,7 +58,8 @@ pub(crate) fn read_json<T: DeserializeOwned>(kind: &'static str, path: &Path) ->
     match file.limit() {
         0 => Err(Error::damaged(kind, path, "it is over the limit of 128 MiB")),
         _ if malformed => Err(Error::damaged(kind, path, "it is not UTF-8 text")),
-        _ => serde_json::from_str(&text).map_err(|error| Error::damaged(kind, path, error)),
+        _ => serde_json::from_str(&as_strict_json(&text))
+            .map_err(|error| Error::damaged(kind, path, error)),
     }
 }
 
@@ -51,7 +82,10 @@ pub(crate) struct Declared {
 
 fn take_quantization(members: &mut Members) -> Option<Value> {
     let found = KEYS.map(|key| serde_json::from_str(members.remove(key)?.get()).ok());
-    found.into_iter().flatten().find(|value: &Value| !value.is_null())
+    found
+        .into_iter()
+        .flatten()
+        .find(|value: &Value| !value.is_null() && value.as_object().is_none_or(|it| !it.is_empty()))
 }
 
 impl Config {
@@ -76,6 +110,27 @@ impl Config {
                 Some((other, value.get("quantization").unwrap_or(&value).clone()));
         }
         Ok(config)
+    }
+
+    /// What it says about quantization.
+    pub(crate) fn quantization(&self) -> Option<&Value> {
+        self.quantization.as_ref().map(|(_, value)| value)
+    }
+
+    /// Whether lowbit wrote it. Other writers of these two layouts give a version, or name the modules
+    /// that they leave in another way.
+    pub(crate) fn is_lowbits(&self) -> bool {
+        self.quantization().is_some_and(|it| match it["quant_method"].as_str() {
+            Some("compressed-tensors") => {
+                it["version"].is_null() && it["config_groups"]["group_0"]["format"].is_string()
+            }
+            Some("fp8") => {
+                it["fmt"].is_string()
+                    && it["modules_to_not_convert"].is_array()
+                    && it.as_object().is_some_and(|it| it.len() == 5)
+            }
+            _ => false,
+        })
     }
 
     pub(crate) fn exists(&self) -> bool {
@@ -131,6 +186,6 @@ impl Config {
             let text = format!("{value:#}").replace('\n', "\n  ");
             members.insert(KEYS[0].into(), RawValue::from_string(text).expect("it is JSON"));
         }
-        Some(serde_json::to_string_pretty(&members).expect("JSON is serializable") + "\n")
+        Some(json_text(&members))
     }
 }

@@ -35,7 +35,7 @@ impl std::str::FromStr for Layout {
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         let all = [Self::CompressedTensors, Self::DeepSeek, Self::Lowbit];
-        let found = all.into_iter().find(|layout| layout.to_string() == name);
+        let found = all.into_iter().find(|layout| layout.to_string().eq_ignore_ascii_case(name));
         found.ok_or("expected compressed-tensors, deepseek or lowbit")
     }
 }

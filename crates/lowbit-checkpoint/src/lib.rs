@@ -5,6 +5,7 @@
 //! appears whole or not at all.
 
 mod blocks;
+mod calibration;
 mod cast;
 mod checkpoint;
 mod config;
@@ -12,6 +13,7 @@ mod dequantize;
 mod described;
 mod entry;
 mod error;
+mod folder;
 mod gguf;
 mod header;
 mod layout;
@@ -28,8 +30,9 @@ pub use checkpoint::Checkpoint;
 pub use dequantize::dequantize;
 pub use entry::Entry;
 pub use error::{Error, Result};
+pub use folder::LeftOut;
 pub use layout::Layout;
-pub use output::{Existing, Output};
+pub use output::{Existing, Output, abandon_outputs};
 pub use quantize::{LayerReport, QuantizeOptions, QuantizeReport, quantize};
 pub use rewrite::{Sizes, save};
 pub use select::is_layer;

@@ -2,7 +2,9 @@
 
 mod layer;
 
+use crate::calibration::{self, Removed};
 use crate::piece::matrices;
+use crate::recognise::is_unknown_companion;
 use crate::rewrite::rewrite;
 use crate::select::{Patterns, is_layer};
 use crate::{Checkpoint, Contents, Entry, Error, Layout, Output, Result, Sizes};
@@ -41,7 +43,9 @@ pub struct QuantizeReport {
     pub layout: Layout,
     /// Why compressed-tensors could not be the default, if it could not.
     pub objection: Option<String>,
-    /// The size of all tensors before and after.
+    /// The input's settings that the new weights or layout cannot keep. Their tensors are removed too.
+    pub removed: Vec<String>,
+    /// The size before and after.
     pub sizes: Sizes,
 }
 
@@ -86,11 +90,12 @@ pub fn quantize(
     let head = Some("lm_head.weight").filter(|name| !taken.contains(name));
     let left = left().filter(|entry| entry.shape.len() == 2).map(|entry| entry.name).chain(head);
     let ignored: BTreeSet<_> = left.filter_map(|name| name.strip_suffix(".weight")).collect();
-    let config = layout.config(scheme, ragged, &Vec::from_iter(ignored));
+    let mut config = layout.config(scheme, ragged, &Vec::from_iter(ignored));
+    let Removed { settings: removed, tensors } = calibration::carry_over(input, &mut config);
 
-    let (mut layers, sizes) = rewrite(input, output, &layers, Some(&config))?;
+    let (mut layers, sizes) = rewrite(input, output, &layers, &tensors, Some(&config))?;
     layers.sort_by(|a, b| b.error.abs().total_cmp(&a.error.abs()).then(a.name.cmp(&b.name)));
-    Ok(QuantizeReport { layers, layout, objection, sizes })
+    Ok(QuantizeReport { layers, layout, objection, removed, sizes })
 }
 
 /// Whether a tensor that is passed through looks like codes that lost their scale, or like part of
@@ -99,6 +104,10 @@ fn misleads(entry: &Entry, quantized: &BTreeSet<&str>) -> bool {
     let extends = |(end, _)| quantized.contains(&entry.name[..end]);
     entry.is_narrow() && entry.name.ends_with("weight")
         || entry.name.match_indices('_').any(extends)
+        || entry.name.match_indices('.').any(|(dot, _)| {
+            let weight = format!("{}.weight", &entry.name[..dot]);
+            quantized.contains(&*weight) && is_unknown_companion(entry.name, &weight)
+        })
 }
 
 /// The tensors to write as codes, each with its scheme. A quantized one that is excluded keeps its.
@@ -114,7 +123,9 @@ fn choose<'a>(
     let sources: Vec<_> = contents.weights.iter().map(Source::Quantized).chain(plain).collect();
     let names: Vec<_> = sources.iter().map(|source| source.name()).collect();
     let include = Patterns::new(&options.include, &names)?;
-    let exclude = Patterns::new(&options.exclude, &names)?;
+    // What would not be quantized anyway may be excluded too. A tied head is in no file.
+    let others = contents.plain.iter().map(|entry| entry.name).chain(["lm_head.weight"]);
+    let exclude = Patterns::new(&options.exclude, &others.chain(names).collect::<Vec<_>>())?;
     let usual = |name: &str| {
         contents.weights.is_empty()
             && (name == "weight" || name.ends_with(".weight"))

@@ -1,5 +1,6 @@
 //! Finding the quantized tensors of a checkpoint, from its config and from names, types and shapes.
 
+use crate::calibration::{ACTIVATION_TENSORS, CACHE_TENSORS};
 use crate::config::Declared;
 use crate::entry::Stored;
 use crate::{Checkpoint, Contents, Entry, Result, Weight, blocks, described};
@@ -17,20 +18,56 @@ impl Checkpoint {
         let names = |weights: &[Weight<'_>]| -> HashSet<String> {
             weights.iter().flat_map(Weight::entries).map(|entry| entry.name.to_owned()).collect()
         };
-        let (taken, is_described) = (names(&weights), !weights.is_empty());
+        let (taken, described) = (names(&weights), weights.len());
         for entry in self.entries().filter(|entry| !taken.contains(entry.name)) {
             weights.extend(reader.weight(entry)?.map(Weight::checked).transpose()?);
+        }
+        let foreign = weights.split_at(described).1;
+        if !self.config.is_lowbits() {
+            foreign.iter().try_for_each(|weight| self.check_companions(weight))?;
         }
         weights.sort_by(|a, b| a.name.cmp(&b.name));
         let taken = names(&weights);
         let plain: Vec<_> = self.entries().filter(|entry| !taken.contains(entry.name)).collect();
         // In other layouts, nothing tells a lost scale from codes that never had one.
-        let expects_scales = !is_described && (reader.declared.quantized || !weights.is_empty());
+        let expects_scales = described == 0 && (reader.declared.quantized || !weights.is_empty());
         for entry in &plain {
             reader.check_plain(entry, expects_scales)?;
         }
         Ok(Contents { weights, plain, path: self.path() })
     }
+
+    /// Refuses a weight whose values something else in the file may change.
+    fn check_companions(&self, weight: &Weight) -> Result<()> {
+        let mut metadata = self.shards.iter().flat_map(|shard| &shard.metadata);
+        if metadata.any(|all| all.contains_key("_quantization_metadata")) {
+            return Err(weight.codes.error("is in ComfyUI's layout, which lowbit does not read"));
+        }
+        let (own, module) =
+            (weight.entries(), weight.name.strip_suffix("weight").unwrap_or(&weight.name));
+        let mut others =
+            self.names_from(module).filter(|name| own.iter().all(|it| it.name != *name));
+        match others.find(|name| is_unknown_companion(name, &weight.name)) {
+            Some(other) => Err(weight
+                .codes
+                .error(format!("has {other:?} beside it, which lowbit cannot apply"))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Whether a tensor seems to bear on the values of a quantized weight, as AWQ's `pre_quant_scale` does.
+/// The weight's own codes and scales must not be asked about.
+pub(crate) fn is_unknown_companion(name: &str, weight: &str) -> bool {
+    const SIGNS: [&str; 8] =
+        ["scale", "zero", "quant", "smooth", "g_idx", "perm", "rotation", "offset"];
+    const HARMLESS: [&str; 1] = ["output_scale"];
+    let module = weight.strip_suffix("weight").filter(|module| module.ends_with('.'));
+    let Some(rest) = module.and_then(|module| name.strip_prefix(module)) else { return false };
+    // ModelOpt keeps ranges, which only record how scales were found, in modules of their own.
+    let own = rest.split_once("_quantizer.").map_or(rest, |(_, inner)| inner);
+    let known = [ACTIVATION_TENSORS, CACHE_TENSORS, &HARMLESS].concat();
+    !own.contains('.') && !known.contains(&own) && SIGNS.iter().any(|sign| own.contains(sign))
 }
 
 struct Recogniser<'a> {

@@ -1,7 +1,7 @@
 //! Writing a checkpoint anew, with some of its tensors converted and everything else carried along.
 
 use crate::checkpoint::{Shard, open_file};
-use crate::config::{CONFIG, MODELOPT_CONFIG};
+use crate::config::{CONFIG, json_text};
 use crate::described::{self, Description};
 use crate::entry::{Stored, stored_type};
 use crate::header::{self, Planned};
@@ -22,7 +22,7 @@ const MAX_LANES: usize = 8;
 /// The bytes of a copy that hold the file's lock at a time.
 const COPY_BYTES: usize = 8 << 20;
 
-/// The bytes of the tensors that were read, and of those that were written.
+/// The size before and after: of all files for a folder, and of its tensors for a file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sizes {
     /// The input's.
@@ -153,36 +153,32 @@ fn in_lanes<T: Send>(jobs: usize, run: impl Fn(usize) -> Result<T> + Sync) -> Re
     (0..rayon::current_num_threads().min(MAX_LANES)).into_par_iter().flat_map_iter(lane).collect()
 }
 
-/// The files of a folder that are neither tensors nor rewritten, less version control and caches.
-fn other_files(input: &Checkpoint) -> Result<Vec<PathBuf>> {
-    let index = input.index.as_ref().map(|index| &index.path);
-    let tensors = input.shards.iter().map(|shard| &shard.path).chain(index);
-    let rewritten: HashSet<_> = tensors
-        .map(|path| input.relative(path))
-        .chain([CONFIG, MODELOPT_CONFIG].map(Path::new))
-        .collect();
-    let walk = walkdir::WalkDir::new(input.path()).min_depth(1).follow_links(true).into_iter();
-    let mut files = Vec::new();
-    for found in walk.filter_entry(|it| it.file_name() != ".git" && it.file_name() != ".cache") {
-        let found = found.map_err(|error| {
-            let path = error.path().unwrap_or(input.path()).to_owned();
-            Error::io("read", &path)(error.into())
-        })?;
-        if found.file_type().is_file() && !rewritten.contains(input.relative(found.path())) {
-            files.push(found.into_path());
+/// Refuses one part of a model that is split over several GGUF files.
+fn check_whole(input: &Checkpoint) -> Result<()> {
+    let mut metadata = input.shards.iter().flat_map(|shard| &shard.metadata);
+    match metadata.find_map(|all| all.get("split.count")?.parse::<usize>().ok()) {
+        Some(parts @ 2..) => {
+            let problem = format!(
+                "is one of the {parts} parts of a model; join them with `llama-gguf-split --merge`"
+            );
+            Err(Error::unsupported(input.path(), problem))
         }
+        _ => Ok(()),
     }
-    Ok(files)
 }
 
-/// Writes `input` with these conversions made, and with this `quantization_config` or none.
+/// Writes `input` with these conversions made, less the `removed` tensors, and with this
+/// `quantization_config` or none.
 pub(crate) fn rewrite<C: Conversion>(
     input: &Checkpoint,
     output: Output,
     conversions: &[C],
+    removed: &[Entry],
     quantization: Option<&Value>,
 ) -> Result<(Vec<C::Report>, Sizes)> {
-    let replaced = conversions.iter().flat_map(C::inputs).map(|entry| entry.name).collect();
+    check_whole(input)?;
+    let replaced = conversions.iter().flat_map(C::inputs).map(|entry| entry.name);
+    let replaced = replaced.chain(removed.iter().map(|entry| entry.name)).collect();
     let plan = |shard| ShardPlan::new(shard, conversions, &replaced);
     let plans = input.shards.iter().map(plan).collect::<Result<Vec<_>>>()?;
     let (mut places, mut output_bytes) = (BTreeMap::new(), 0);
@@ -193,11 +189,11 @@ pub(crate) fn rewrite<C: Conversion>(
             return Err(Error::tensor(&shard.path, &tensor.name, "has a name that a result needs"));
         }
     }
-    let others = if input.is_folder { other_files(input)? } else { Vec::new() };
-    let config = input.path().join(CONFIG);
-    let files = input.shards.iter().map(|shard| &shard.path).chain(&others).chain([&config]);
+    let (listing, config_path) = (input.listing()?, input.path().join(CONFIG));
+    let files =
+        input.shards.iter().map(|shard| &shard.path).chain(&listing.copied).chain([&config_path]);
     let inputs: Vec<_> = files.map(PathBuf::as_path).chain([input.path()]).collect();
-    let staging = Staging::new(output, input.is_folder, &inputs)?;
+    let staging = Staging::new(output, input.is_folder.then(|| input.path()), &inputs)?;
 
     let done = AtomicU64::new(0);
     let written = |bytes: usize| {
@@ -205,11 +201,12 @@ pub(crate) fn rewrite<C: Conversion>(
     };
     let mut reports = Vec::new();
     for plan in &plans {
-        let relative = input.relative(&plan.shard.path);
-        reports.extend(staging.write(relative, |file, path| plan.write(file, path, &written))?);
+        reports.extend(
+            staging.write(&plan.shard.path, |file, path| plan.write(file, path, &written))?,
+        );
     }
-    for other in &others {
-        staging.write(input.relative(other), |file, path| {
+    for other in &listing.copied {
+        staging.write(other, |file, path| {
             std::io::copy(&mut open_file(other)?, file).map_err(Error::io("write", path))
         })?;
     }
@@ -219,17 +216,23 @@ pub(crate) fn rewrite<C: Conversion>(
         if let Some(total) = text.pointer_mut("/metadata/total_size") {
             *total = json!(output_bytes);
         }
-        (input.relative(&index.path), format!("{text:#}\n"))
+        (&index.path, json_text(&text))
     });
-    let config = input.config.rewritten(quantization).map(|text| (Path::new(CONFIG), text));
-    for (relative, text) in index.into_iter().chain(config) {
-        staging.write(relative, |file, path| {
+    let config = input.config.rewritten(quantization).map(|text| (&config_path, text));
+    for (source, text) in index.into_iter().chain(config) {
+        staging.write(source, |file, path| {
             file.write_all(text.as_bytes()).map_err(Error::io("write", path))
         })?;
     }
-    staging.finish()?;
-    let input_bytes = input.entries().map(|entry| entry.size_bytes() as u64).sum();
-    Ok((reports, Sizes { input_bytes, output_bytes }))
+    let folder_bytes = staging.finish()?;
+    let sizes = match input.is_folder {
+        true => Sizes { input_bytes: listing.bytes, output_bytes: folder_bytes },
+        false => Sizes {
+            input_bytes: input.entries().map(|entry| entry.size_bytes() as u64).sum(),
+            output_bytes,
+        },
+    };
+    Ok((reports, sizes))
 }
 
 /// Writes one tensor as a safetensors file, which must not overlap any of `inputs`.
@@ -238,11 +241,11 @@ pub fn save(name: &str, tensor: &Tensor, output: Output, inputs: &[&Checkpoint])
     let header = header::write(output.path, &[Planned { name: name.into(), dtype, shape }], None)?;
     let shards = inputs.iter().flat_map(|input| &input.shards).map(|shard| shard.path.as_path());
     let inputs: Vec<_> = inputs.iter().map(|input| input.path()).chain(shards).collect();
-    let (staging, bytes) = (Staging::new(output, false, &inputs)?, tensor.to_bytes()?);
+    let (staging, bytes) = (Staging::new(output, None, &inputs)?, tensor.to_bytes()?);
     staging.write(output.path, |file, path| {
         file.write_all(&header)
             .and_then(|()| file.write_all(&bytes))
             .map_err(Error::io("write", path))
     })?;
-    staging.finish()
+    staging.finish().map(drop)
 }

@@ -1,6 +1,6 @@
 //! `lowbit cast`.
 
-use crate::files::{Destination, INPUT_HELP};
+use crate::files::{Destination, INPUT_HELP, left_out, show_left_out};
 use crate::output::{print, print_json, size};
 use crate::{Common, Result};
 use lowbit::{DType, Overflow};
@@ -31,6 +31,7 @@ pub fn run(options: &Options) -> Result {
         .destination
         .write(|output| lowbit_checkpoint::cast(&input, output, &device, to, overflow))?;
 
+    let left_out = left_out(&input)?;
     if options.common.json {
         return print_json(&serde_json::json!({
             "device": device.to_string(),
@@ -39,6 +40,7 @@ pub fn run(options: &Options) -> Result {
             "copied": report.copied,
             "input_bytes": report.sizes.input_bytes,
             "output_bytes": report.sizes.output_bytes,
+            "left_out": left_out,
             "out_of_range": report.out_of_range,
             "lost_nans": report.lost_nans,
         }));
@@ -48,6 +50,7 @@ pub fn run(options: &Options) -> Result {
         "Cast {} tensors to {to} on {device}, and copied {}: {before} to {after}",
         report.converted, report.copied
     ))?;
+    show_left_out(&left_out)?;
     if report.out_of_range > 0 {
         let fate = if options.no_saturate && to.bits() >= 8 {
             "rounded to it or overflowed"

@@ -1,6 +1,6 @@
 //! `lowbit dequantize`.
 
-use crate::files::{Destination, INPUT_HELP};
+use crate::files::{Destination, INPUT_HELP, left_out, show_left_out};
 use crate::output::{print, print_json, size};
 use crate::{Common, Result};
 use lowbit::DType;
@@ -26,6 +26,7 @@ pub fn run(options: &Options) -> Result {
     let (count, Sizes { input_bytes, output_bytes }) = options
         .destination
         .write(|output| lowbit_checkpoint::dequantize(&input, output, &device, dtype))?;
+    let left_out = left_out(&input)?;
     if options.common.json {
         return print_json(&serde_json::json!({
             "device": device.to_string(),
@@ -33,8 +34,10 @@ pub fn run(options: &Options) -> Result {
             "converted": count,
             "input_bytes": input_bytes,
             "output_bytes": output_bytes,
+            "left_out": left_out,
         }));
     }
     let (before, after) = (size(input_bytes), size(output_bytes));
-    print(format!("Dequantized {count} tensors to {dtype} on {device}: {before} to {after}"))
+    print(format!("Dequantized {count} tensors to {dtype} on {device}: {before} to {after}"))?;
+    show_left_out(&left_out)
 }

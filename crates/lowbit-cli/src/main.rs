@@ -110,7 +110,7 @@ fn main() -> ExitCode {
             let text = error.to_string();
             let cause: Vec<_> =
                 text.lines().take_while(|line| !line.is_empty()).map(str::trim).collect();
-            eprintln!("{}", output::printable(&cause.join(" ")));
+            output::complain(&cause.join(" "));
             return ExitCode::from(2);
         }
         Err(help) => help.exit(),
@@ -135,7 +135,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {}", output::printable(&error.to_string()));
+            output::complain(&format!("error: {error}"));
             ExitCode::FAILURE
         }
     }

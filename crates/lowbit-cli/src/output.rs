@@ -14,6 +14,11 @@ pub fn print(text: impl std::fmt::Display) -> Result {
     }
 }
 
+/// Prints a line on standard error. If that fails, the exit code is all that can be told.
+pub fn complain(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", printable(text));
+}
+
 pub fn print_json(report: &impl serde::Serialize) -> Result {
     print(serde_json::to_string_pretty(report)?)
 }
@@ -36,11 +41,9 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
         .collect();
     let line = |row: &Vec<String>| {
         let pad = |((cell, &width), title): ((&String, &usize), &&str)| {
-            if title.starts_with('>') {
-                format!("{cell:>width$}")
-            } else {
-                format!("{cell:width$}")
-            }
+            // A format's own padding panics past 65,535.
+            let spaces = " ".repeat(width - cell.chars().count());
+            if title.starts_with('>') { spaces + cell } else { format!("{cell}{spaces}") }
         };
         row.iter()
             .zip(&widths)

@@ -1,6 +1,6 @@
 //! `lowbit quantize`.
 
-use crate::files::{Destination, INPUT_HELP};
+use crate::files::{Destination, INPUT_HELP, left_out, show_left_out};
 use crate::output::{print, print_json, printable, size, table};
 use crate::{Common, Result};
 use lowbit::{DType, ScaleRule, Scheme};
@@ -47,6 +47,7 @@ pub fn run(options: &Options) -> Result {
         .destination
         .write(|output| lowbit_checkpoint::quantize(&input, output, &device, &how))?;
 
+    let left_out = left_out(&input)?;
     if options.common.json {
         let layer = |LayerReport { name, shape, scheme, bytes, error }: &LayerReport| json!({"name": name, "shape": shape, "scheme": scheme.to_string(), "bytes": bytes, "error": error});
         return print_json(&json!({
@@ -54,9 +55,11 @@ pub fn run(options: &Options) -> Result {
             "scheme": scheme.to_string(),
             "layout": report.layout.to_string(),
             "objection": report.objection,
+            "removed": report.removed,
             "layers": report.layers.iter().map(layer).collect::<Vec<_>>(),
             "input_bytes": report.sizes.input_bytes,
             "output_bytes": report.sizes.output_bytes,
+            "left_out": left_out,
         }));
     }
     let row = |LayerReport { name, shape, bytes, error, .. }: &LayerReport| {
@@ -70,6 +73,10 @@ pub fn run(options: &Options) -> Result {
     print(format!(
         "\nQuantized {count} tensors to {scheme} on {device}, in the {layout} layout: {before} to {after}"
     ))?;
+    show_left_out(&left_out)?;
+    for setting in &report.removed {
+        print(format!("Removed {setting}, which these weights or this layout cannot keep"))?;
+    }
     report.objection.map_or(Ok(()), |why| {
         print(format!("Only lowbit reads this layout. Tensor {}.", printable(&why)))
     })

@@ -154,7 +154,7 @@ fn cast_never_leaves_part_of_an_output_or_touches_its_input() {
         (folder.path(), std::fs::read(folder.path().join("in.safetensors")).unwrap());
     fails(path, "cast in.safetensors ./in.safetensors --to f16 --force", "is the input");
     fails(path, "cast in.safetensors out --to e2m3", "tensor \"double\"");
-    fails(path, "cast in.safetensors missing/out --to f16", "cannot write \"missing/out\"");
+    fails(path, "cast in.safetensors out.gguf --to f16", "only safetensors");
     assert_eq!(std::fs::read_dir(path).unwrap().count(), 1);
     succeeds(path, "cast in.safetensors out --to f16");
     fails(path, "cast in.safetensors out --to f16", "--force");
@@ -208,6 +208,55 @@ fn a_write_that_fails_or_is_killed_leaves_the_old_output() {
         assert_eq!(shell.output().unwrap().status.code(), code);
         assert_eq!(std::fs::read(folder.path().join("out")).unwrap(), b"old");
         assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), files);
+    }
+}
+
+#[test]
+fn a_signal_leaves_nothing_behind() {
+    use std::os::unix::process::ExitStatusExt;
+    let folder = tempfile::tempdir().unwrap();
+    // The file is sparse, and takes far longer to convert than a signal takes to arrive.
+    let header =
+        r#"{"a.weight":{"dtype":"F32","shape":[262144,4096],"data_offsets":[0,4294967296]}}"#;
+    let input = folder.path().join("in");
+    std::fs::write(&input, [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat())
+        .unwrap();
+    std::fs::File::options()
+        .write(true)
+        .open(input)
+        .unwrap()
+        .set_len(8 + header.len() as u64 + (1 << 32))
+        .unwrap();
+    let entries = || std::fs::read_dir(folder.path()).unwrap().count();
+    for (name, number) in [("-INT", 2), ("-TERM", 15)] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_lowbit"));
+        command
+            .current_dir(folder.path())
+            .args("quantize in out --scheme mxfp4 --device host".split(' '));
+        let mut child = command.spawn().unwrap();
+        while entries() == 1 && child.try_wait().unwrap().is_none() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        Command::new("sh").args(["-c", &format!("kill {name} {}", child.id())]).status().unwrap();
+        assert_eq!((child.wait().unwrap().signal(), entries()), (Some(number), 1));
+    }
+}
+
+#[test]
+fn a_very_long_name_or_a_closed_stderr_is_no_panic() {
+    let (folder, name) = (tempfile::tempdir().unwrap(), "a".repeat(65_536) + ".weight");
+    std::fs::write(folder.path().join("in"), file(&[(&name, "F32", &[1, 1], singles([1.0]))]))
+        .unwrap();
+    assert!(succeeds(folder.path(), "quantize in out --scheme fp8-row").contains(&name));
+
+    for (arguments, code) in [(["inspect", "missing"], 1), (["inspect", "--wrong"], 2)] {
+        let (reader, nobody_reads) = std::io::pipe().unwrap();
+        drop(reader);
+        let status = Command::new(env!("CARGO_BIN_EXE_lowbit"))
+            .args(arguments)
+            .stderr(nobody_reads)
+            .status();
+        assert_eq!(status.unwrap().code(), Some(code));
     }
 }
 

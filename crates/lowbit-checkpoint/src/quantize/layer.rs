@@ -18,7 +18,7 @@ pub struct LayerReport {
     pub scheme: Scheme,
     /// The bytes of its codes and scales.
     pub bytes: usize,
-    /// The root-mean-square error, relative to the input's values. NaN if any is not finite.
+    /// The root-mean-square error, relative to the input's values. NaN if codes that were kept are not finite.
     pub error: f64,
 }
 
@@ -149,6 +149,22 @@ impl<'a> Layer<'a> {
         Ok(Some(f32::from_bits(amax)))
     }
 
+    /// Names a value that is infinite or NaN. It would spoil every value that shares its scale.
+    fn not_finite(&self, values: &[f32], piece: &Piece) -> crate::Error {
+        let place =
+            values.iter().position(|value| !value.is_finite()).expect("their sum is not finite");
+        let mut rest = piece.values().start + place;
+        let mut position = self.source.shape().to_vec();
+        for size in position.iter_mut().rev() {
+            (*size, rest) = (rest % *size, rest / *size);
+        }
+        let problem = format!(
+            "has {} at {position:?}, which no scale can hold; exclude the tensor",
+            values[place]
+        );
+        crate::Error::tensor(self.inputs()[0].path, self.source.name(), problem)
+    }
+
     /// A piece's codes and scales, and the values that they stand for.
     fn convert(&self, piece: &Piece, amax: Option<f32>) -> Result<(Quantized, Tensor)> {
         let (device, scheme) = (piece.device(self.device), self.scheme);
@@ -248,6 +264,9 @@ impl Conversion for Layer<'_> {
             let (actual, expected) = (quantized.dequantize(DType::F32)?, values.cast(DType::F32)?);
             let sums =
                 actual.with_bytes(|actual| expected.with_bytes(|it| squares(actual, it)))??;
+            if !sums[1].is_finite() && self.kept.is_none() {
+                return Err(self.not_finite(&expected.to_vec()?, piece));
+            }
             (errors, signal) = (errors + sums[0], signal + sums[1]);
         }
         Ok(LayerReport {

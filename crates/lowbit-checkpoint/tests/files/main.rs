@@ -1,6 +1,7 @@
 //! Checkpoints, laid out by hand and read and written through the public API.
 
 mod damage;
+mod folders;
 mod gguf;
 mod reading;
 mod writing;

@@ -5,7 +5,7 @@ use lowbit::Scheme;
 use lowbit_checkpoint::{Existing, Layout, QuantizeOptions, QuantizeReport};
 use lowbit_conformance::Random;
 
-fn quantize(
+pub fn quantize(
     input: &Path,
     path: &Path,
     options: impl Into<QuantizeOptions>,
@@ -23,11 +23,11 @@ fn quantize_on(
     lowbit_checkpoint::quantize(&Checkpoint::open(input)?, output, device, &options.into())
 }
 
-fn matrix<'a>(name: &'a str, shape: &'a [usize]) -> Stored<'a> {
+pub fn matrix<'a>(name: &'a str, shape: &'a [usize]) -> Stored<'a> {
     (name, "F32", shape, singles(&Random::new(1).normals(shape[0] * shape[1])))
 }
 
-fn json_at(path: PathBuf) -> Value {
+pub fn json_at(path: PathBuf) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }
 
@@ -105,7 +105,7 @@ fn a_sharded_folder_keeps_its_shards_its_files_and_its_other_settings() -> Resul
     scratch.put("in/config.json", "\u{FEFF}{\"range\": 0.041666666666666664}");
     scratch.put("in/more/tokenizer.json", "tokens");
     let (input, out) = (scratch.path("in"), scratch.path("out"));
-    scratch.put("out/stale", "");
+    scratch.put("out/stale.safetensors", "");
 
     let options = QuantizeOptions { exclude: vec!["b.*".into()], ..Scheme::MXFP4.into() };
     let report = quantize(&input, &out, options)?;
@@ -118,7 +118,7 @@ fn a_sharded_folder_keeps_its_shards_its_files_and_its_other_settings() -> Resul
     assert_eq!((report.layers.len(), report.layers[0].bytes), (1, 136));
     assert_eq!(stored(&out.join("one.safetensors"), "ids").1, [1, 2, 3, 4]);
     assert_eq!(std::fs::read(out.join("more/tokenizer.json")).unwrap(), b"tokens");
-    assert!(!out.join("stale").exists());
+    assert!(!out.join("stale.safetensors").exists());
 
     let back = scratch.path("back");
     lowbit_checkpoint::dequantize(
@@ -169,15 +169,6 @@ fn tensors_that_pass_through_never_make_the_output_unreadable() -> Result<()> {
         assert_eq!(stored(&scratch.path("out"), name).1, [1, 2]);
     }
     Ok(())
-}
-
-#[test]
-fn a_folder_of_other_things_is_not_replaced() {
-    let scratch = Scratch::new();
-    let input = scratch.model(Value::Null, &[matrix("a.weight", &[4, 64])]);
-    let other = scratch.put("models/other/model.safetensors", "kept");
-    assert_refused(quantize(&input, &scratch.path("models"), Scheme::MXFP4), &["never replaced"]);
-    assert!(other.exists());
 }
 
 #[test]

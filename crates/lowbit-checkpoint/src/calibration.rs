@@ -1,0 +1,81 @@
+//! What a quantized folder says of its activations and its key-value cache, when its weights are
+//! quantized anew. Each setting is kept if it is still true, and else removed with its tensors.
+
+use crate::{Checkpoint, Entry};
+use serde_json::Value;
+
+/// The last part of the name of a tensor that holds a calibrated scale.
+pub(crate) const ACTIVATION_TENSORS: &[&str] =
+    &["input_scale", "input_global_scale", "input_zero_point"];
+pub(crate) const CACHE_TENSORS: &[&str] =
+    &["k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale"];
+
+/// The settings that have no place in the new config, and their tensors.
+#[derive(Default)]
+pub(crate) struct Removed<'a> {
+    pub settings: Vec<String>,
+    pub tensors: Vec<Entry<'a>>,
+}
+
+/// The one group of a compressed-tensors config.
+fn only_group(config: &Value) -> Option<&Value> {
+    let groups = config["config_groups"].as_object().filter(|groups| groups.len() == 1)?;
+    groups.values().next().filter(|_| config["quant_method"] == "compressed-tensors")
+}
+
+/// Whether a loader pairs these two kinds of weights with the same activations.
+fn take_the_same_activations(old: &Value, new: &Value) -> bool {
+    let unblocked =
+        |weights: &Value| weights["strategy"] == "tensor" || weights["strategy"] == "channel";
+    let same = |key: &str| old[key] == new[key];
+    same("num_bits")
+        && (unblocked(old) && unblocked(new)
+            || ["strategy", "group_size", "block_structure"].into_iter().all(same))
+}
+
+/// Adds to the `new` config the settings of `input` that still hold, and gives the rest.
+pub(crate) fn carry_over<'a>(input: &'a Checkpoint, new: &mut Value) -> Removed<'a> {
+    let (Some(old), mut removed) = (input.config.quantization(), Removed::default()) else {
+        return Removed::default();
+    };
+    let mut remove = |setting: &str, announced: bool, endings: &[&str]| {
+        let is_its =
+            |entry: &Entry| entry.name.rsplit('.').next().is_some_and(|it| endings.contains(&it));
+        let tensors: Vec<_> = input.entries().filter(is_its).collect();
+        if announced || !tensors.is_empty() {
+            removed
+                .settings
+                .push(format!("the quantization of {setting} (tensors: {})", tensors.len()));
+            removed.tensors.extend(tensors);
+        }
+    };
+
+    let activations =
+        |group: &Value| Some(group["input_activations"].clone()).filter(|it| !it.is_null());
+    let mut groups = old["config_groups"].as_object().into_iter().flatten();
+    let announced = groups.any(|(_, group)| activations(group).is_some())
+        || old["activation_scheme"].is_string();
+    let fitting = only_group(old)
+        .zip(only_group(new))
+        .filter(|(old, new)| take_the_same_activations(&old["weights"], &new["weights"]));
+    match fitting.and_then(|(old, _)| activations(old)) {
+        Some(kept) => new["config_groups"]["group_0"]["input_activations"] = kept,
+        // DeepSeek's layout always has dynamic activations.
+        None if new["activation_scheme"].is_string()
+            && new["activation_scheme"] == old["activation_scheme"] => {}
+        None => remove("activations", announced, ACTIVATION_TENSORS),
+    }
+
+    // The cache does not depend on the weights, but each layout has its own way to describe it.
+    let cache = &old["kv_cache_scheme"];
+    if cache.is_object() && old["quant_method"] == new["quant_method"] {
+        new["kv_cache_scheme"] = cache.clone();
+    } else {
+        remove(
+            "the key-value cache",
+            !cache.is_null() || old["kv_cache_quant_algo"].is_string(),
+            CACHE_TENSORS,
+        );
+    }
+    removed
+}
