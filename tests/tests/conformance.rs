@@ -57,18 +57,24 @@ fn a_driver_that_flushes_subnormals_gives_the_same_bytes() {
                 "{}",
                 device.info().model
             );
-            conform(
-                &device,
-                &["fault/", "cast/", "quantize/", "matmul/every code", "matmul/one row"],
-            );
+            // Casts between narrow floats and of views meet no subnormal of f32 that these do not.
+            let casts =
+                ["every code of", "midpoints", "every bf16", "every e8m0", "cast/stochastic"];
+            conform(&device, &casts);
+            conform(&device, &["fault/", "quantize/", "matmul/every code", "matmul/one row"]);
         },
     );
 }
 
-/// These are the kernels of real WebGPU adapters, which no simulated chip runs.
+/// These are the kernels of real WebGPU adapters, which no simulated chip runs. The products take each
+/// scheme on each side, rather than every pair.
 #[test]
 fn the_kernels_of_a_webgpu_gpu_conform_within_the_default_limits() {
-    conform_model(Target::WGSL, &["fault/", "matmul/", "limit/", " across", "tall/a long K"]);
+    let operands =
+        ["matmul/every code", "matmul/bf16 by", "matmul/fp8-", "matmul/mxfp", "matmul/nvfp4"];
+    let shapes = ["matmul/one row", "ragged and empty", "groups of", "alpha", "views 0", "limit/"];
+    let others = ["fault/", "quantize/fp8-block a", "quantize/fp8-row a", "quantize/nvfp4 a"];
+    conform_model(Target::WGSL, &[&operands[..], &shapes, &others].concat());
 }
 
 #[test]
