@@ -27,6 +27,17 @@ fn printed(command: &mut Command) -> Printed {
     Printed { succeeded: output.status.success(), out, errors }
 }
 
+#[test]
+fn hopper_lists_its_warpgroup_products() {
+    let (simulation, folder) =
+        (simulation("sm_90a", Settings::default()), tempfile::tempdir().unwrap());
+    let Printed { out, .. } = printed(&mut lowbit(&simulation, folder.path(), &["devices"]));
+    assert!(
+        out.contains("product    wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"),
+        "{out}"
+    );
+}
+
 /// The automatic choice must pass the chip over, and naming it must give the cause.
 fn is_dead(chip: &str, settings: Settings, path: Option<&str>, cause: &str) {
     let (simulation, folder) = (simulation(chip, settings), tempfile::tempdir().unwrap());

@@ -20,7 +20,7 @@ use cubecl::prelude::{Client, CubeCount, CubeKernel};
 use cubecl::server::Handle;
 use failures::Unread;
 use lowbit_formats::Format;
-use lowbit_kernels::isa::Target;
+use lowbit_kernels::isa::{Target, wgmma::Wgmma};
 pub use lowbit_kernels::matmul::Tuning;
 pub use lowbit_kernels::source::KernelSource;
 use lowbit_kernels::source::offline_properties;
@@ -131,12 +131,15 @@ impl Gpu {
     fn retargeted(mut self, target: Target) -> Self {
         let conversion =
             |dtype: lowbit_formats::DType| Some((dtype, target.conversion(dtype.format()?)?));
-        let products = [Format::E4M3, Format::E5M2, Format::BF16, Format::F16]
-            .map(|format| target.mma(format, format));
+        let formats = [Format::E4M3, Format::E5M2, Format::BF16, Format::F16];
+        // The width of a warpgroup's product varies with the shape. This is the most common one.
+        let of_warpgroups = formats
+            .map(|it| target.has_warpgroups().then(|| Wgmma { a: it, b: it, n: 128 }.to_string()));
+        let of_warps = formats.map(|it| target.mma(it, it).map(|it| it.to_string()));
         self.info.conversions =
             lowbit_formats::DType::FLOATS.into_iter().filter_map(conversion).collect();
         self.info.products =
-            products.iter().flatten().map(ToString::to_string).chain(["f32 fma".into()]).collect();
+            of_warpgroups.into_iter().chain(of_warps).flatten().chain(["f32 fma".into()]).collect();
         self.info.target = Some(target);
         Self { target, ..self }
     }
