@@ -1,5 +1,6 @@
 //! Quantizing a checkpoint: which tensors, and in which layout.
 
+mod joined;
 mod layer;
 
 use crate::calibration::{self, Removed};
@@ -67,7 +68,8 @@ pub fn quantize(
         let layer = |&(source, scheme): &(_, Scheme)| {
             Layer::new(source, scheme, layout, has_config, device)
         };
-        let layers: Vec<_> = chosen.iter().map(layer).collect();
+        let mut layers: Vec<_> = chosen.iter().map(layer).collect();
+        Layer::join(&mut layers);
         layers.iter().try_for_each(|layer| layer.check(&layers[0]))?;
         match left().find(|entry| layout != Layout::Lowbit && misleads(entry, &taken)) {
             Some(entry) => Err(entry.error(format!("would be misread in the {layout} layout"))),

@@ -1,11 +1,13 @@
 //! Quantizing or transcoding one tensor, a piece at a time.
 
+use super::joined::Group;
 use crate::described::Description;
 use crate::header::Planned;
 use crate::piece::{Piece, matrices};
 use crate::rewrite::{Conversion, Sink};
 use crate::{Entry, Layout, Result, Weight};
 use lowbit::{Block, DType, Device, Quantize, Quantized, Scale, ScaleRule, Scheme, Tensor};
+use std::sync::Arc;
 
 /// What became of one tensor.
 #[derive(Clone, Debug)]
@@ -43,6 +45,12 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// Pieces that hold whole blocks, both of the source and of `scheme`.
+    fn pieces(self, scheme: Scheme) -> Vec<Piece> {
+        let before = if let Self::Quantized(weight) = self { weight.scheme } else { scheme };
+        Piece::all(self.shape(), [before, scheme])
+    }
+
     fn values(self, device: &Device, piece: &Piece) -> Result<Tensor> {
         Ok(match self {
             Self::Plain(entry) => {
@@ -58,6 +66,8 @@ pub(super) struct Layer<'a> {
     pub(super) scheme: Scheme,
     /// The source, if its blocks and scales carry over.
     kept: Option<&'a Weight<'a>>,
+    /// The tensors that it shares a global scale with.
+    joined: Option<Arc<Group<'a>>>,
     layout: Layout,
     has_config: bool,
     device: &'a Device,
@@ -99,7 +109,18 @@ impl<'a> Layer<'a> {
         };
         let (kept, twin) = twin.unzip();
         let scheme = twin.unwrap_or(layout.adapt(scheme));
-        Self { source, scheme, kept, layout, has_config, device }
+        Self { source, scheme, kept, joined: None, layout, has_config, device }
+    }
+
+    /// Makes the layers that another tool's loader joins take one global scale.
+    pub(super) fn join(layers: &mut [Self]) {
+        let takes_new_global = |it: &&Self| {
+            it.layout != Layout::Lowbit && it.scheme.global().is_some() && it.kept.is_none()
+        };
+        let mut groups = Group::find(layers.iter().filter(takes_new_global).map(|it| it.source));
+        for layer in layers {
+            layer.joined = groups.remove(layer.source.name());
+        }
     }
 
     /// Refuses a tensor that the layout cannot hold beside `first`.
@@ -126,27 +147,35 @@ impl<'a> Layer<'a> {
         })
     }
 
-    /// The largest magnitude that bears on a whole-tensor scale, where pieces must share one: of
-    /// the codes if they are kept, and else of the values.
+    /// The largest magnitude that bears on a whole-tensor scale, where pieces or tensors share one.
     fn shared_amax(&self, pieces: &[Piece]) -> Result<Option<f32>> {
+        if let Some(group) = &self.joined {
+            return group.amax(|source| self.amax(source)).map(Some);
+        }
         let whole = self.scheme.block() == Block::Tensor || self.scheme.global().is_some();
         if pieces.len() == 1 || !whole || self.kept.is_some_and(|it| it.scheme == self.scheme) {
             return Ok(None);
         }
+        self.amax(self.source).map(Some)
+    }
+
+    /// The largest magnitude of this tensor or one that it is joined with: of the codes if they are
+    /// kept, and else of the values.
+    fn amax(&self, source: Source) -> Result<f32> {
         // NaN is above all, except that a two-level scheme counts only finite values.
         let limit = if self.scheme.global().is_some() { f32::MAX.to_bits() } else { u32::MAX };
         let (host, mut amax) = (Device::host(), 0);
-        for piece in pieces {
+        for piece in &source.pieces(self.scheme) {
             let values = match self.kept {
                 Some(weight) => weight.load_piece(&host, piece)?.codes().clone(),
-                None => self.source.values(&host, piece)?,
+                None => source.values(&host, piece)?,
             };
             amax = values.cast(DType::F32)?.with_bytes(|bytes| {
                 let magnitudes = singles(bytes).map(|value| value.abs().to_bits());
                 magnitudes.map(|bits| if bits <= limit { bits } else { 0 }).fold(amax, u32::max)
             })?;
         }
-        Ok(Some(f32::from_bits(amax)))
+        Ok(f32::from_bits(amax))
     }
 
     /// Names a value that is infinite or NaN. It would spoil every value that shares its scale.
@@ -250,8 +279,7 @@ impl Conversion for Layer<'_> {
 
     fn run(&self, sink: &Sink) -> Result<LayerReport> {
         let (scheme, shape, outputs) = (self.scheme, self.source.shape(), self.outputs());
-        let before = if let Source::Quantized(it) = self.source { it.scheme } else { scheme };
-        let pieces = Piece::all(shape, [before, scheme]);
+        let pieces = self.source.pieces(scheme);
         let (amax, mut errors, mut signal) = (self.shared_amax(&pieces)?, 0.0, 0.0);
         for piece in &pieces {
             let (quantized, values) = self.convert(piece, amax)?;

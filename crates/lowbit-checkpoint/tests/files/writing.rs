@@ -187,3 +187,36 @@ fn no_output_overlaps_its_input() {
         assert_refused(quantize(&input, &output, Scheme::MXFP4), &["is the input"]);
     }
 }
+
+#[test]
+fn layers_that_a_loader_joins_share_a_global_scale() -> Result<()> {
+    let (scratch, host) = (Scratch::new(), Device::host());
+    let names = ["0.q_proj", "0.k_proj", "0.v_proj", "0.o_proj", "1.q_proj"];
+    let names = names.map(|name| format!("{name}.weight"));
+    // Each has another amax, and the largest is in a tensor of several pieces.
+    let shapes = [[32, 1024], [1100, 1024], [16, 1024], [32, 1024], [32, 1024]];
+    let numbers: Vec<Vec<f32>> = (shapes.iter().zip([1.0, 9.0, 0.1, 2.0, 3.0]))
+        .map(|([n, k], size)| Random::new(1).normals(n * k).iter().map(|x| x * size).collect())
+        .collect();
+    let tensors: Vec<Stored> =
+        (0..5).map(|i| (&*names[i], "F32", &shapes[i][..], singles(&numbers[i]))).collect();
+    let (input, out) = (scratch.model(Value::Null, &tensors), scratch.path("out"));
+
+    // What a loader computes with: the members as the rows of one matrix.
+    let as_one = |members: &[usize], scheme| -> Result<Vec<f32>> {
+        let rows: Vec<f32> = members.iter().flat_map(|&i| numbers[i].clone()).collect();
+        let matrix = host.tensor(&rows, [rows.len() / 1024, 1024])?;
+        Ok(matrix.quantize(scheme)?.dequantize(DType::F32)?.to_vec()?)
+    };
+    let (joined, apart): (&[&[usize]], &[&[usize]]) = (&[&[0, 1, 2], &[3], &[4]], &[&[0], &[2]]);
+    for (layout, groups) in [(Layout::CompressedTensors, joined), (Layout::Lowbit, apart)] {
+        let options = QuantizeOptions { layout: Some(layout), ..Scheme::NVFP4.into() };
+        let scheme = quantize(&input, &out, options)?.layers[0].scheme;
+        for members in groups {
+            let read = members.iter().map(|&i| values(&out, &names[i]));
+            let read = read.collect::<Result<Vec<_>>>()?.concat();
+            assert!(read == as_one(members, scheme)?, "{members:?} in {layout}");
+        }
+    }
+    Ok(())
+}
