@@ -40,7 +40,7 @@ pub fn cast(
         .filter(|entry| entry.is_float() && !entry.is(stored_type(to)))
         .map(|entry| Casting { entry, device, to, overflow })
         .collect();
-    let (losses, sizes) = rewrite(input, output, &casts, &[], None)?;
+    let (losses, sizes) = rewrite(input, output, &casts, &[], &[])?;
     Ok(CastReport {
         converted,
         copied: input.entries().count() - converted,

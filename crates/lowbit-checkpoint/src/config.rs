@@ -133,6 +133,12 @@ impl Config {
         })
     }
 
+    /// A member of `config.json`, or null.
+    pub(crate) fn get(&self, key: &str) -> Value {
+        let raw = self.members.as_ref().and_then(|members| members.get(key));
+        raw.and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default()
+    }
+
     pub(crate) fn exists(&self) -> bool {
         self.members.is_some()
     }
@@ -179,12 +185,12 @@ impl Config {
         Ok(Declared { quantized: true, tiles })
     }
 
-    /// The text of `config.json` with this `quantization_config`, if there is that file.
-    pub(crate) fn rewritten(&self, quantization: Option<&Value>) -> Option<String> {
+    /// The text of `config.json` with these members set, if there is that file.
+    pub(crate) fn rewritten(&self, settings: &[(&str, Value)]) -> Option<String> {
         let mut members = self.members.clone()?;
-        if let Some(value) = quantization {
+        for (key, value) in settings {
             let text = format!("{value:#}").replace('\n', "\n  ");
-            members.insert(KEYS[0].into(), RawValue::from_string(text).expect("it is JSON"));
+            members.insert((*key).into(), RawValue::from_string(text).expect("it is JSON"));
         }
         Some(json_text(&members))
     }

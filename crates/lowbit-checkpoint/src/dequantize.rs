@@ -26,7 +26,7 @@ pub fn dequantize(
     }
     let conversions: Vec<_> =
         contents.weights.iter().map(|weight| Dequantizing { weight, device, dtype }).collect();
-    Ok((conversions.len(), rewrite(input, output, &conversions, &[], None)?.1))
+    Ok((conversions.len(), rewrite(input, output, &conversions, &[], &[])?.1))
 }
 
 struct Dequantizing<'a> {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 /// The name of the metadata entry, and of the method in a config.
 pub(crate) const KEY: &str = "lowbit";
-pub(crate) const VERSION: u32 = 1;
+const LATEST: u32 = 2;
 pub(crate) const SCALES: &str = "_scale";
 
 /// The ending of a whole-tensor scale's name.
@@ -49,10 +49,12 @@ pub(crate) struct Description {
     element: String,
     block: StoredBlock,
     scale: StoredScale,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    transposed: bool,
 }
 
 impl Description {
-    pub(crate) fn new(shape: &[usize], scheme: Scheme) -> Self {
+    pub(crate) fn new(shape: &[usize], scheme: Scheme, transposed: bool) -> Self {
         let block = match scheme.block() {
             Block::Tensor => StoredBlock::Tensor,
             Block::Row => StoredBlock::Row,
@@ -64,7 +66,13 @@ impl Description {
             Scale::E4M3(Global::Multiplies) => StoredScale::E4m3Multiplied,
             Scale::E4M3(Global::Divides) => StoredScale::E4m3Divided,
         };
-        Self { shape: shape.to_vec(), element: scheme.element().name().to_owned(), block, scale }
+        Self {
+            shape: shape.to_vec(),
+            element: scheme.element().name().to_owned(),
+            block,
+            scale,
+            transposed,
+        }
     }
 
     fn scheme(&self) -> Result<Scheme, Box<dyn std::error::Error>> {
@@ -83,9 +91,15 @@ impl Description {
     }
 }
 
+/// The earliest version that can describe the tensors, so that older readers open what they can.
+pub(crate) fn version(any_transposed: bool) -> u32 {
+    if any_transposed { LATEST } else { 1 }
+}
+
 /// The text of the metadata entry.
 pub(crate) fn write(weights: BTreeMap<String, Description>) -> String {
-    serde_json::to_string(&Versioned { version: VERSION, weights }).expect("it is serializable")
+    let version = version(weights.values().any(|it| it.transposed));
+    serde_json::to_string(&Versioned { version, weights }).expect("it is serializable")
 }
 
 /// The tensors that a checkpoint's metadata describes.
@@ -98,9 +112,9 @@ pub(crate) fn read(checkpoint: &Checkpoint) -> Result<Vec<Weight<'_>>> {
         };
         let Versioned::<serde::de::IgnoredAny> { version, .. } =
             serde_json::from_str(text).map_err(damaged)?;
-        if version != VERSION {
+        if !(1..=LATEST).contains(&version) {
             let problem =
-                format!("is in layout version {version}, and this lowbit reads {VERSION}");
+                format!("is in layout version {version}, and this lowbit reads up to {LATEST}");
             return Err(Error::unsupported(&shard.path, problem));
         }
         let listed: Versioned<BTreeMap<String, Description>> =
@@ -112,8 +126,13 @@ pub(crate) fn read(checkpoint: &Checkpoint) -> Result<Vec<Weight<'_>>> {
                 .scheme()
                 .map_err(|error| codes.error(format!("is described wrongly: {error}")))?;
             let global = scheme.global().map(|global| part(global_ending(global))).transpose()?;
-            let shape = description.shape;
-            weights.push(Weight { name, shape, scheme, codes, scales, global }.checked()?);
+            // Version 1 has no such field, and holds gpt-oss's experts as their blocks did.
+            let from_blocks = version == 1
+                && description.shape.len() == 3
+                && checkpoint.config.get("model_type") == "gpt_oss";
+            let (shape, transposed) = (description.shape, description.transposed || from_blocks);
+            weights
+                .push(Weight { name, shape, scheme, transposed, codes, scales, global }.checked()?);
         }
     }
     Ok(weights)

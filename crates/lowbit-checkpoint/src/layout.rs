@@ -135,7 +135,7 @@ impl Layout {
     pub(crate) fn config(self, scheme: Scheme, ragged: bool, ignored: &[&str]) -> Value {
         let format = match self {
             Self::Lowbit => {
-                return json!({"quant_method": described::KEY, "version": described::VERSION});
+                return json!({"quant_method": described::KEY, "version": described::version(false)});
             }
             Self::DeepSeek => {
                 return json!({

@@ -95,7 +95,8 @@ pub fn quantize(
     let mut config = layout.config(scheme, ragged, &Vec::from_iter(ignored));
     let Removed { settings: removed, tensors } = calibration::carry_over(input, &mut config);
 
-    let (mut layers, sizes) = rewrite(input, output, &layers, &tensors, Some(&config))?;
+    let (mut layers, sizes) =
+        rewrite(input, output, &layers, &tensors, &[("quantization_config", config)])?;
     layers.sort_by(|a, b| b.error.abs().total_cmp(&a.error.abs()).then(a.name.cmp(&b.name)));
     Ok(QuantizeReport { layers, layout, objection, removed, sizes })
 }

@@ -95,7 +95,15 @@ impl<'a> Recogniser<'a> {
             let stem = codes.name.strip_suffix("weight").filter(|_| scheme.global().is_some());
             let global = stem.and_then(|stem| self.checkpoint.find(&format!("{stem}scale")));
             let (name, shape) = (codes.name.to_owned(), codes.shape.to_vec());
-            return Ok(Some(Weight { name, shape, scheme, codes, scales: None, global }));
+            return Ok(Some(Weight {
+                name,
+                shape,
+                scheme,
+                transposed: false,
+                codes,
+                scales: None,
+                global,
+            }));
         }
         if let Some((name, scales)) = blocks_name(&codes) {
             let scales = self.checkpoint.find(&scales).ok_or_else(|| no_scale(&codes, &scales))?;
@@ -103,6 +111,8 @@ impl<'a> Recogniser<'a> {
             let shape = [leading, &[blocks[0].saturating_mul(32)]].concat();
             let (name, scheme) = (name.to_owned(), Scheme::MXFP4);
             return Ok(Some(Weight {
+                transposed: name.ends_with("experts.gate_up_proj")
+                    || name.ends_with("experts.down_proj"),
                 name,
                 shape,
                 scheme,
@@ -144,6 +154,7 @@ impl<'a> Recogniser<'a> {
             .map_err(|error| scales.error(format!("cannot be used: {error}")))?;
         Ok(Some(Weight {
             name: name.to_owned(),
+            transposed: false,
             shape,
             scheme,
             codes,

@@ -167,14 +167,14 @@ fn check_whole(input: &Checkpoint) -> Result<()> {
     }
 }
 
-/// Writes `input` with these conversions made, less the `removed` tensors, and with this
-/// `quantization_config` or none.
+/// Writes `input` with these conversions made, less the `removed` tensors, and with these
+/// `settings` in its config in place of what that said about quantization.
 pub(crate) fn rewrite<C: Conversion>(
     input: &Checkpoint,
     output: Output,
     conversions: &[C],
     removed: &[Entry],
-    quantization: Option<&Value>,
+    settings: &[(&str, Value)],
 ) -> Result<(Vec<C::Report>, Sizes)> {
     check_whole(input)?;
     let replaced = conversions.iter().flat_map(C::inputs).map(|entry| entry.name);
@@ -218,7 +218,7 @@ pub(crate) fn rewrite<C: Conversion>(
         }
         (&index.path, json_text(&text))
     });
-    let config = input.config.rewritten(quantization).map(|text| (&config_path, text));
+    let config = input.config.rewritten(settings).map(|text| (&config_path, text));
     for (source, text) in index.into_iter().chain(config) {
         staging.write(source, |file, path| {
             file.write_all(text.as_bytes()).map_err(Error::io("write", path))

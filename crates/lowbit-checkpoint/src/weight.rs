@@ -16,6 +16,9 @@ pub struct Weight<'a> {
     pub shape: Vec<usize>,
     /// Its scheme.
     pub scheme: Scheme,
+    /// Whether the unquantized model holds it with its last two axes swapped, as gpt-oss does its
+    /// experts. `shape` is that of the codes, whose last axis is the layer's input.
+    pub transposed: bool,
     pub(crate) codes: Entry<'a>,
     /// Absent where blocks of codes carry their own.
     pub(crate) scales: Option<Entry<'a>>,

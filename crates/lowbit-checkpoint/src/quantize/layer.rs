@@ -274,7 +274,8 @@ impl Conversion for Layer<'_> {
     }
 
     fn description(&self) -> Option<Description> {
-        (self.layout == Layout::Lowbit).then(|| Description::new(self.source.shape(), self.scheme))
+        (self.layout == Layout::Lowbit)
+            .then(|| Description::new(self.source.shape(), self.scheme, false))
     }
 
     fn run(&self, sink: &Sink) -> Result<LayerReport> {

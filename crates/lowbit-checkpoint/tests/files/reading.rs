@@ -142,7 +142,7 @@ fn version_one_of_lowbits_layout_opens() -> Result<()> {
     let file = |text: &str| scratch.put("in", safetensors_with(json!({"lowbit": text}), &tensors));
     let all = ["a", "b", "c", "d", "e"].iter().map(|name| values(&file(text), name));
     assert_eq!(all.collect::<Result<Vec<_>>>()?.concat(), [1.0, -24.0, 8.0, 2.0, 14.0, 3.0, 4.0]);
-    assert_refused(values(&file(r#"{"version":2,"weights":[]}"#), "a"), &["version 2"]);
+    assert_refused(values(&file(r#"{"version":3,"weights":[]}"#), "a"), &["version 3"]);
     assert_refused(values(&file(&text.replace("[3,1]", "[30,1]")), "a"), &["\"a\"", "[30, 1]"]);
     Ok(())
 }
