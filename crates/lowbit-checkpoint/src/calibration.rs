@@ -17,24 +17,36 @@ pub(crate) struct Removed<'a> {
     pub tensors: Vec<Entry<'a>>,
 }
 
-/// The one group of a compressed-tensors config.
-fn only_group(config: &Value) -> Option<&Value> {
-    let groups = config["config_groups"].as_object().filter(|groups| groups.len() == 1)?;
-    groups.values().next().filter(|_| config["quant_method"] == "compressed-tensors")
+/// The `input_activations` that all groups of a compressed-tensors config share, and their weights.
+fn shared_activations(config: &Value) -> Option<(&Value, Vec<&Value>)> {
+    let groups = config["config_groups"].as_object()?;
+    let first = &groups.values().next()?["input_activations"];
+    let is_shared = groups.values().all(|group| group["input_activations"] == *first);
+    let weights = groups.values().map(|group| &group["weights"]).collect();
+    (is_shared && !first.is_null() && config["quant_method"] == "compressed-tensors")
+        .then_some((first, weights))
 }
 
 /// Whether a loader pairs these two kinds of weights with the same activations.
-fn take_the_same_activations(old: &Value, new: &Value) -> bool {
-    let unblocked =
-        |weights: &Value| weights["strategy"] == "tensor" || weights["strategy"] == "channel";
+fn take_the_same_activations(old: &Value, group: &Value) -> bool {
+    // vLLM pairs experts' activations with one kind of weights alone.
+    let (new, is_dense) = (&group["weights"], !group["targets"].to_string().contains(".experts"));
+    let unblocked = |weights: &Value| {
+        is_dense && (weights["strategy"] == "tensor" || weights["strategy"] == "channel")
+    };
     let same = |key: &str| old[key] == new[key];
     same("num_bits")
         && (unblocked(old) && unblocked(new)
             || ["strategy", "group_size", "block_structure"].into_iter().all(same))
 }
 
-/// Adds to the `new` config the settings of `input` that still hold, and gives the rest.
-pub(crate) fn carry_over<'a>(input: &'a Checkpoint, new: &mut Value) -> Removed<'a> {
+/// Adds to the `new` config the settings of `input` that still hold, and gives the rest. With
+/// `keep_activations`, the same layers are quantized as before, and no other activations were asked for.
+pub(crate) fn carry_over<'a>(
+    input: &'a Checkpoint,
+    new: &mut Value,
+    keep_activations: bool,
+) -> Removed<'a> {
     let (Some(old), mut removed) = (input.config.quantization(), Removed::default()) else {
         return Removed::default();
     };
@@ -55,11 +67,20 @@ pub(crate) fn carry_over<'a>(input: &'a Checkpoint, new: &mut Value) -> Removed<
     let mut groups = old["config_groups"].as_object().into_iter().flatten();
     let announced = groups.any(|(_, group)| activations(group).is_some())
         || old["activation_scheme"].is_string();
-    let fitting = only_group(old)
-        .zip(only_group(new))
-        .filter(|(old, new)| take_the_same_activations(&old["weights"], &new["weights"]));
-    match fitting.and_then(|(old, _)| activations(old)) {
-        Some(kept) => new["config_groups"]["group_0"]["input_activations"] = kept,
+    let is_compressed = new["quant_method"] == "compressed-tensors";
+    let fits = |weights: &Value| {
+        let mut groups = new["config_groups"].as_object().into_iter().flatten();
+        groups.all(|(_, group)| take_the_same_activations(weights, group))
+    };
+    let fitting = shared_activations(old).filter(|(_, weights)| {
+        keep_activations && is_compressed && weights.iter().all(|it| fits(it))
+    });
+    match fitting {
+        Some((kept, _)) => {
+            for (_, group) in new["config_groups"].as_object_mut().into_iter().flatten() {
+                group["input_activations"] = kept.clone();
+            }
+        }
         // DeepSeek's layout always has dynamic activations.
         None if new["activation_scheme"].is_string()
             && new["activation_scheme"] == old["activation_scheme"] => {}

@@ -48,6 +48,16 @@ pub enum Error {
         /// What is wrong, as the end of a sentence.
         problem: String,
     },
+    /// A quantized model would not run, or not be right, where it was asked to.
+    #[error("{path:?} cannot be quantized as asked: {cause}")]
+    Unloadable {
+        /// The input.
+        path: PathBuf,
+        /// What would go wrong.
+        cause: String,
+        /// Similar options that work.
+        alternatives: Vec<crate::QuantizeOptions>,
+    },
     /// A pattern for tensors' names is malformed, or matches none.
     #[error("the pattern {pattern:?} {problem}")]
     Pattern {

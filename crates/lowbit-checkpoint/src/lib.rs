@@ -4,6 +4,7 @@
 //! maps and converted in pieces, so it need not fit in memory or in one device buffer. An output
 //! appears whole or not at all.
 
+mod architecture;
 mod blocks;
 mod calibration;
 mod cast;
@@ -24,7 +25,9 @@ mod recognise;
 mod rewrite;
 mod select;
 mod weight;
+mod writer;
 
+pub use architecture::{Reason, is_layer};
 pub use cast::{CastReport, cast};
 pub use checkpoint::Checkpoint;
 pub use dequantize::dequantize;
@@ -33,7 +36,7 @@ pub use error::{Error, Result};
 pub use folder::LeftOut;
 pub use layout::Layout;
 pub use output::{Existing, Output, abandon_outputs};
-pub use quantize::{LayerReport, QuantizeOptions, QuantizeReport, quantize};
+pub use quantize::{LayerReport, Loader, QuantizeOptions, QuantizeReport, Unquantized, quantize};
 pub use rewrite::{Sizes, save};
-pub use select::is_layer;
 pub use weight::{Contents, Weight};
+pub use writer::Writer;

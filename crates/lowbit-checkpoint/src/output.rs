@@ -189,6 +189,11 @@ impl<'a> Staging<'a> {
         Ok(Self { output, folder, inputs, destination, hidden, bytes: Cell::new(0) })
     }
 
+    /// A file with no name, on the output's disk.
+    pub(crate) fn scratch(&self) -> Result<File> {
+        tempfile::tempfile_in(self.hidden.path()).map_err(Error::io("write", self.output.path))
+    }
+
     fn root(&self) -> PathBuf {
         self.hidden.path().join("new")
     }

@@ -15,7 +15,13 @@ pub(crate) fn matrices(shape: &[usize]) -> [usize; 3] {
     }
 }
 
-fn block_rows(scheme: Scheme) -> usize {
+/// Whether each matrix of a tensor's packed codes starts on a byte.
+pub(crate) fn matrices_start_on_bytes(shape: &[usize], scheme: Scheme) -> bool {
+    let [count, n, k] = matrices(shape);
+    count == 1 || (n * k * scheme.element().bits() as usize).is_multiple_of(8)
+}
+
+pub(crate) fn block_rows(scheme: Scheme) -> usize {
     if let Block::Tile { rows, .. } = scheme.block() { rows as usize } else { 1 }
 }
 
@@ -39,6 +45,17 @@ impl Piece {
             (0..n).step_by(step).map(move |row| Self { matrix, rows: row..n.min(row + step), n, k })
         };
         (0..count).flat_map(cut).collect()
+    }
+
+    /// The same piece of a larger tensor, in which this one starts at a matrix and a row, and whose
+    /// matrices have `n` rows.
+    pub(crate) fn within(&self, (matrix, row): (usize, usize), n: usize) -> Self {
+        let rows = row + self.rows.start..row + self.rows.end;
+        Self { matrix: matrix + self.matrix, rows, n, k: self.k }
+    }
+
+    pub(crate) fn first_row(&self) -> usize {
+        self.rows.start
     }
 
     pub(crate) fn shape(&self) -> [usize; 2] {

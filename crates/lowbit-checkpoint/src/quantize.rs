@@ -1,150 +1,182 @@
-//! Quantizing a checkpoint: which tensors, and in which layout.
+//! Quantizing a checkpoint, so that it is right wherever it is loaded.
 
+mod choose;
+mod decide;
 mod joined;
 mod layer;
+mod loaders;
+mod options;
+mod plan;
+mod settings;
+mod source;
 
+use crate::architecture::{Model, Reason};
 use crate::calibration::{self, Removed};
-use crate::piece::matrices;
-use crate::recognise::is_unknown_companion;
 use crate::rewrite::rewrite;
-use crate::select::{Patterns, is_layer};
-use crate::{Checkpoint, Contents, Entry, Error, Layout, Output, Result, Sizes};
-use layer::{Layer, Source};
-use lowbit::{Block, Device, Scheme};
-use std::collections::BTreeSet;
+use crate::{Checkpoint, Contents, Error, Layout, Output, Result, Sizes};
+use decide::{alternatives, decide};
+use lowbit::Device;
+use plan::{Objection, Plan, Request};
+use serde_json::{Value, json};
 
 pub use layer::LayerReport;
-
-/// How to quantize a checkpoint.
-#[derive(Clone, Debug)]
-pub struct QuantizeOptions {
-    /// The scheme.
-    pub scheme: Scheme,
-    /// The layout. By default it is compressed-tensors if that can hold the result, else lowbit's.
-    pub layout: Option<Layout>,
-    /// Matrices to take as well as the usual ones. A pattern with `*`, `?` or `[…]` matches whole
-    /// names, and one with none matches any part of a name.
-    pub include: Vec<String>,
-    /// Matrices to leave as they are, also if they are included.
-    pub exclude: Vec<String>,
-}
-
-impl From<Scheme> for QuantizeOptions {
-    fn from(scheme: Scheme) -> Self {
-        Self { scheme, layout: None, include: Vec::new(), exclude: Vec::new() }
-    }
-}
+pub use options::{Loader, QuantizeOptions};
 
 /// What quantizing did.
 #[derive(Clone, Debug)]
 pub struct QuantizeReport {
     /// The quantized tensors, worst first.
     pub layers: Vec<LayerReport>,
+    /// The other tensors, largest first.
+    pub unquantized: Vec<Unquantized>,
     /// The layout that was written.
     pub layout: Layout,
-    /// Why compressed-tensors could not be the default, if it could not.
+    /// The loaders that compute the right result from it.
+    pub runs_in: Vec<Loader>,
+    /// For each other loader that might open it, why that would be wrong.
+    pub wrong_in: Vec<(Loader, String)>,
+    /// Why it is in lowbit's layout, if that was not asked for.
     pub objection: Option<String>,
+    /// In that case, similar options under which other loaders take the model.
+    pub alternatives: Vec<QuantizeOptions>,
+    /// What the config tells loaders to do besides decoding the weights.
+    pub notes: Vec<String>,
     /// The input's settings that the new weights or layout cannot keep. Their tensors are removed too.
     pub removed: Vec<String>,
     /// The size before and after.
     pub sizes: Sizes,
 }
 
-/// Writes `input` with its matrices named `*.weight` quantized, less embeddings and the output
-/// head. Of a model that is already quantized, it takes the quantized tensors instead: exactly
-/// where the blocks stay and the element is the same or its FNUZ or OCP twin, and else through f32.
+/// A tensor that was left as it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unquantized {
+    /// Its name.
+    pub name: String,
+    /// Its size.
+    pub bytes: usize,
+    /// Why it was left.
+    pub reason: Reason,
+}
+
+/// Writes `input` with its linear layers and experts quantized. Of a model that is already
+/// quantized, it takes the quantized tensors instead: exactly where the blocks stay and the element
+/// is the same or its FNUZ or OCP twin, and else through f32.
+///
+/// # Errors
+/// [`Error::Unloadable`] if `options` name a loader, a layout or activations that the model cannot
+/// have. Nothing is written then. Other errors name a file, a tensor or a pattern that is at fault.
 pub fn quantize(
     input: &Checkpoint,
     output: Output,
     device: &Device,
     options: &QuantizeOptions,
 ) -> Result<QuantizeReport> {
-    let contents = input.contents()?;
-    let chosen = choose(&contents, options)?;
-    let has_config = input.config.exists();
-    let taken: BTreeSet<_> = chosen.iter().map(|(source, _)| source.name()).collect();
-    let left = || contents.plain.iter().filter(|entry| !taken.contains(entry.name));
-    let in_layout = |layout: Layout| -> Result<Vec<Layer>> {
-        let layer = |&(source, scheme): &(_, Scheme)| {
-            Layer::new(source, scheme, layout, has_config, device)
-        };
-        let mut layers: Vec<_> = chosen.iter().map(layer).collect();
-        Layer::join(&mut layers);
-        layers.iter().try_for_each(|layer| layer.check(&layers[0]))?;
-        match left().find(|entry| layout != Layout::Lowbit && misleads(entry, &taken)) {
-            Some(entry) => Err(entry.error(format!("would be misread in the {layout} layout"))),
-            None => Ok(layers),
+    let (contents, model) = (input.contents()?, Model::of(input));
+    let request = Request { input, model: &model, device };
+    let (plan, objection, alternatives) = match decide(request, &contents, options)? {
+        Ok(plan) => (plan, None, Vec::new()),
+        Err(objection) => {
+            let (plan, alternatives) = fall_back(request, &contents, options, &objection)?;
+            (plan, Some(objection.cause), alternatives)
         }
     };
-    let preferred = options.layout.unwrap_or(Layout::CompressedTensors);
-    let (layers, layout, objection) = match in_layout(preferred) {
-        Err(Error::Tensor { name, problem, .. }) if options.layout.is_none() => {
-            (in_layout(Layout::Lowbit)?, Layout::Lowbit, Some(format!("{name:?} {problem}")))
+
+    let (mut runs_in, mut wrong_in) = (Vec::new(), Vec::new());
+    if let Some(known) = model.architecture().filter(|_| plan.layout != Layout::Lowbit) {
+        for loader in [Loader::Transformers, Loader::Vllm] {
+            match loaders::check(loader, known, &plan) {
+                Ok(()) => runs_in.push(loader),
+                Err(objection) => wrong_in.push((loader, objection.cause)),
+            }
         }
-        layers => (layers?, preferred, None),
-    };
+    }
+    runs_in.push(Loader::Lowbit);
 
-    let scheme = layers[0].scheme;
-    let width = if let Block::Tile { cols, .. } = scheme.block() { cols as usize } else { 1 };
-    let ragged =
-        chosen.iter().any(|(source, _)| !matrices(source.shape())[2].is_multiple_of(width));
-    // A tied head is in no file, but is a linear module all the same.
-    let head = Some("lm_head.weight").filter(|name| !taken.contains(name));
-    let left = left().filter(|entry| entry.shape.len() == 2).map(|entry| entry.name).chain(head);
-    let ignored: BTreeSet<_> = left.filter_map(|name| name.strip_suffix(".weight")).collect();
-    let mut config = layout.config(scheme, ragged, &Vec::from_iter(ignored));
-    let Removed { settings: removed, tensors } = calibration::carry_over(input, &mut config);
+    let mut config = settings::quantization_config(request, &plan);
+    let same_layers = plan.layers.iter().all(|layer| layer.source.weight().is_some());
+    let Removed { settings: removed, tensors } =
+        calibration::carry_over(input, &mut config, same_layers && !options.activations);
+    let mut settings = vec![("quantization_config", config)];
+    let mut notes = Vec::from_iter(activations_note(&plan, options));
+    if runs_in.contains(&Loader::Transformers) && plan.needs_bf16() {
+        let changed = bf16_settings(input);
+        let note = "The config's dtype is now bfloat16, since transformers decodes these weights to no other type";
+        notes.extend((!changed.is_empty()).then(|| note.to_owned()));
+        settings.extend(changed);
+    }
 
-    let (mut layers, sizes) =
-        rewrite(input, output, &layers, &tensors, &[("quantization_config", config)])?;
+    let (mut layers, sizes) = rewrite(input, output, &plan.layers, &tensors, &settings)?;
     layers.sort_by(|a, b| b.error.abs().total_cmp(&a.error.abs()).then(a.name.cmp(&b.name)));
-    Ok(QuantizeReport { layers, layout, objection, removed, sizes })
+    let gone: std::collections::HashSet<_> = tensors.iter().map(|entry| entry.name).collect();
+    let mut unquantized: Vec<_> = (plan
+        .left
+        .iter()
+        .filter(|(entry, _)| !gone.contains(entry.name)))
+    .map(|&(it, reason)| Unquantized { name: it.name.into(), bytes: it.size_bytes(), reason })
+    .collect();
+    unquantized.sort_by(|a, b| b.bytes.cmp(&a.bytes).then(a.name.cmp(&b.name)));
+    let layout = plan.layout;
+    Ok(QuantizeReport {
+        layers,
+        unquantized,
+        layout,
+        runs_in,
+        wrong_in,
+        objection,
+        alternatives,
+        notes,
+        removed,
+        sizes,
+    })
 }
 
-/// Whether a tensor that is passed through looks like codes that lost their scale, or like part of
-/// one of the quantized tensors.
-fn misleads(entry: &Entry, quantized: &BTreeSet<&str>) -> bool {
-    let extends = |(end, _)| quantized.contains(&entry.name[..end]);
-    entry.is_narrow() && entry.name.ends_with("weight")
-        || entry.name.match_indices('_').any(extends)
-        || entry.name.match_indices('.').any(|(dot, _)| {
-            let weight = format!("{}.weight", &entry.name[..dot]);
-            quantized.contains(&*weight) && is_unknown_companion(entry.name, &weight)
-        })
-}
-
-/// The tensors to write as codes, each with its scheme. A quantized one that is excluded keeps its.
-fn choose<'a>(
+/// The plan in lowbit's layout and what else would work, unless something was asked for that this
+/// layout does not give.
+fn fall_back<'a>(
+    request: Request<'a>,
     contents: &'a Contents<'a>,
     options: &QuantizeOptions,
-) -> Result<Vec<(Source<'a>, Scheme)>> {
-    let is_matrix = |entry: &&Entry| {
-        let signed = entry.dtype().is_some_and(|dtype| dtype != lowbit::DType::E8M0);
-        entry.is_float() && signed && entry.shape.len() == 2 && !entry.is_empty()
+    objection: &Objection,
+) -> Result<(Plan<'a>, Vec<QuantizeOptions>)> {
+    let mut alternatives = alternatives(request, contents, options, objection);
+    let own = QuantizeOptions {
+        loaders: vec![Loader::Lowbit],
+        layout: None,
+        activations: false,
+        ..options.clone()
     };
-    let plain = contents.plain.iter().filter(is_matrix).copied().map(Source::Plain);
-    let sources: Vec<_> = contents.weights.iter().map(Source::Quantized).chain(plain).collect();
-    let names: Vec<_> = sources.iter().map(|source| source.name()).collect();
-    let include = Patterns::new(&options.include, &names)?;
-    // What would not be quantized anyway may be excluded too. A tied head is in no file.
-    let others = contents.plain.iter().map(|entry| entry.name).chain(["lm_head.weight"]);
-    let exclude = Patterns::new(&options.exclude, &others.chain(names).collect::<Vec<_>>())?;
-    let usual = |name: &str| {
-        contents.weights.is_empty()
-            && (name == "weight" || name.ends_with(".weight"))
-            && is_layer(name)
-    };
-    let scheme = |source: Source| match (source, exclude.matches(source.name())) {
-        (Source::Quantized(weight), true) => Some(weight.scheme),
-        (Source::Quantized(_), false) => Some(options.scheme),
-        (Source::Plain(Entry { name, .. }), excluded) => {
-            (!excluded && (usual(name) || include.matches(name))).then_some(options.scheme)
+    let is_free = options.loaders.is_empty() && options.layout.is_none() && !options.activations;
+    let cause = match decide(request, contents, &own)? {
+        Ok(plan) if is_free => return Ok((plan, alternatives)),
+        Ok(_) if alternatives.contains(&own) => objection.cause.clone(),
+        Ok(_) => {
+            alternatives.push(own);
+            objection.cause.clone()
         }
+        Err(even_there) => even_there.cause,
     };
-    let chosen: Vec<_> = sources.into_iter().filter_map(|it| Some((it, scheme(it)?))).collect();
-    if chosen.is_empty() {
-        let problem = "has no matrix to quantize: those named *.weight are taken, less embeddings and the output head, and others only if they are included";
-        return Err(Error::unsupported(contents.path, problem));
+    Err(Error::Unloadable { path: contents.path.into(), cause, alternatives })
+}
+
+fn activations_note(plan: &Plan, options: &QuantizeOptions) -> Option<String> {
+    let rounded = plan.layers.iter().filter(|layer| layer.activations).count();
+    let why = match plan.layout {
+        _ if rounded == 0 => return None,
+        Layout::DeepSeek => "all layers, as the deepseek layout always does",
+        _ if !options.activations => "the experts, since vllm runs FP8 experts in no other way",
+        _ if rounded < plan.layers.len() => "all layers but those in NVFP4",
+        _ => "all layers",
+    };
+    Some(format!("The config announces dynamic FP8 activations for {why}"))
+}
+
+/// The members that make a config say bf16, if it does not. Older configs have `torch_dtype`.
+fn bf16_settings(input: &Checkpoint) -> Vec<(&'static str, Value)> {
+    let mut keys = vec!["dtype", "torch_dtype"];
+    keys.retain(|key| !input.config.get(key).is_null());
+    if keys.is_empty() {
+        keys.push("dtype");
     }
-    Ok(chosen)
+    keys.retain(|key| input.config.get(key) != "bfloat16");
+    keys.into_iter().map(|key| (key, json!("bfloat16"))).collect()
 }

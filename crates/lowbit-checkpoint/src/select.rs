@@ -3,24 +3,15 @@
 use crate::{Error, Result};
 use glob::Pattern;
 
-pub(crate) fn is_embedding(name: &str) -> bool {
-    let module = name.rsplit('.').nth(1).unwrap_or(name);
-    module.contains("embed")
-        || module.contains("embd")
-        || ["wte", "wpe", "shared", "relative_attention_bias"].contains(&module)
-}
-
-/// Whether a matrix with this name is neither an embedding nor the output head.
-pub fn is_layer(name: &str) -> bool {
-    !is_embedding(name) && !name.contains("lm_head") && name != "output.weight"
-}
-
 /// Patterns with `*`, `?` or `[…]`, which match whole names. One with none matches any part.
 pub(crate) struct Patterns(Vec<Pattern>);
 
 impl Patterns {
     /// A pattern that matches none of `names` is a slip, and is refused.
-    pub(crate) fn new(patterns: &[String], names: &[&str]) -> Result<Self> {
+    pub(crate) fn new<'a>(
+        patterns: impl IntoIterator<Item = &'a String>,
+        names: &[&str],
+    ) -> Result<Self> {
         let parse = |text: &String| {
             let refuse = |problem: String| Error::Pattern { pattern: text.clone(), problem };
             let whole = if text.contains(['*', '?', '[']) { text } else { &format!("*{text}*") };
@@ -30,10 +21,15 @@ impl Patterns {
                 Err(error) => Err(refuse(format!("is malformed: {}", error.msg))),
             }
         };
-        patterns.iter().map(parse).collect::<Result<_>>().map(Self)
+        patterns.into_iter().map(parse).collect::<Result<_>>().map(Self)
+    }
+
+    /// The place of the last pattern that matches.
+    pub(crate) fn last_match(&self, name: &str) -> Option<usize> {
+        self.0.iter().rposition(|pattern| pattern.matches(name))
     }
 
     pub(crate) fn matches(&self, name: &str) -> bool {
-        self.0.iter().any(|pattern| pattern.matches(name))
+        self.last_match(name).is_some()
     }
 }

@@ -43,6 +43,14 @@ pub fn show_left_out(lines: &[String]) -> Result {
 }
 
 impl Destination {
+    pub fn path(&self) -> &PathBuf {
+        &self.output
+    }
+
+    pub fn is_forced(&self) -> bool {
+        self.force
+    }
+
     /// Runs `write` under a progress bar.
     pub fn write<T>(
         &self,

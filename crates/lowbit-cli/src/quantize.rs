@@ -1,11 +1,12 @@
-//! `lowbit quantize`.
+//! `lowbit quantize`: its arguments, and commands that differ a little from them.
 
-use crate::files::{Destination, INPUT_HELP, left_out, show_left_out};
-use crate::output::{print, print_json, printable, size, table};
+mod report;
+
+use crate::files::{Destination, INPUT_HELP, left_out};
 use crate::{Common, Result};
+use lowbit::formats::UnknownName;
 use lowbit::{DType, ScaleRule, Scheme};
-use lowbit_checkpoint::{Checkpoint, LayerReport, Layout, QuantizeOptions};
-use serde_json::json;
+use lowbit_checkpoint::{Checkpoint, Error, Layout, Loader, QuantizeOptions};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -14,16 +15,24 @@ pub struct Options {
     input: PathBuf,
     #[command(flatten)]
     destination: Destination,
-    /// fp8-tensor, fp8-row, fp8-group, fp8-block, mxfp8, mxfp6, mxfp4 or nvfp4
-    #[arg(long)]
-    scheme: Scheme,
-    /// The format of the codes [default: the scheme's]
+    /// fp8-tensor, fp8-row, fp8-group, fp8-block, mxfp8, mxfp6, mxfp4 or nvfp4. Repeat it as
+    /// PATTERN=SCHEME to give some matrices another
+    #[arg(long, required = true, value_name = "[PATTERN=]SCHEME", value_parser = scheme_for_pattern)]
+    scheme: Vec<(Option<String>, Scheme)>,
+    /// The format of the codes, where no pattern gives the scheme [default: the scheme's]
     #[arg(long, value_name = "FORMAT")]
     element: Option<DType>,
-    /// floor, ceil, rceil or even
+    /// floor, ceil, rceil or even, where no pattern gives the scheme
     #[arg(long)]
     scale_rule: Option<ScaleRule>,
-    /// compressed-tensors, deepseek or lowbit [default: the first if it can hold the result, else the last]
+    /// Where the model must run: transformers, vllm or lowbit. Can be repeated [default: the first two
+    /// if it is right in both, and else lowbit]
+    #[arg(long = "for", value_name = "LOADER", value_delimiter = ',')]
+    loaders: Vec<Loader>,
+    /// Announce dynamic FP8 activations, so that vLLM uses its FP8 instructions
+    #[arg(long)]
+    activations: bool,
+    /// compressed-tensors, deepseek, gpt-oss or lowbit [default: the first that the loaders take]
     #[arg(long)]
     layout: Option<Layout>,
     /// Also take the matrices whose names contain this text, or match it if it has wildcards
@@ -36,48 +45,91 @@ pub struct Options {
     common: Common,
 }
 
-pub fn run(options: &Options) -> Result {
-    let scheme =
-        options.element.map_or(Ok(options.scheme), |it| options.scheme.with_element(it))?;
-    let scheme = options.scale_rule.map_or(Ok(scheme), |rule| scheme.with_rule(rule))?;
-    let (input, device) = (Checkpoint::open(&options.input)?, options.common.device_for_files()?);
-    let (include, exclude) = (options.include.clone(), options.exclude.clone());
-    let how = QuantizeOptions { scheme, layout: options.layout, include, exclude };
-    let report = options
-        .destination
-        .write(|output| lowbit_checkpoint::quantize(&input, output, &device, &how))?;
+fn scheme_for_pattern(text: &str) -> Result<(Option<String>, Scheme), UnknownName> {
+    let (pattern, name) = text.rsplit_once('=').map_or((None, text), |(it, name)| (Some(it), name));
+    Ok((pattern.map(String::from), name.parse()?))
+}
 
-    let left_out = left_out(&input)?;
-    if options.common.json {
-        let layer = |LayerReport { name, shape, scheme, bytes, error }: &LayerReport| json!({"name": name, "shape": shape, "scheme": scheme.to_string(), "bytes": bytes, "error": error});
-        return print_json(&json!({
-            "device": device.to_string(),
-            "scheme": scheme.to_string(),
-            "layout": report.layout.to_string(),
-            "objection": report.objection,
-            "removed": report.removed,
-            "layers": report.layers.iter().map(layer).collect::<Vec<_>>(),
-            "input_bytes": report.sizes.input_bytes,
-            "output_bytes": report.sizes.output_bytes,
-            "left_out": left_out,
-        }));
+impl Options {
+    /// The scheme that is given with no pattern, before `--element` and `--scale-rule` change it.
+    fn preset(&self) -> Result<Scheme> {
+        let mut plain = self.scheme.iter().filter(|(pattern, _)| pattern.is_none());
+        match (plain.next(), plain.next()) {
+            (Some(&(_, scheme)), None) => Ok(scheme),
+            _ => {
+                Err("give exactly one --scheme with no pattern, for the layers that match none"
+                    .into())
+            }
+        }
     }
-    let row = |LayerReport { name, shape, bytes, error, .. }: &LayerReport| {
-        let error =
-            if error.is_finite() { format!("{:.2}%", 100.0 * error) } else { "not finite".into() };
-        vec![name.clone(), format!("{shape:?}"), size(*bytes as u64), error]
+
+    fn for_library(&self) -> Result<QuantizeOptions> {
+        let preset = self.preset()?;
+        let scheme = self.element.map_or(Ok(preset), |it| preset.with_element(it))?;
+        let by_pattern = self.scheme.iter().filter_map(|(it, scheme)| Some((it.clone()?, *scheme)));
+        Ok(QuantizeOptions {
+            scheme: self.scale_rule.map_or(Ok(scheme), |rule| scheme.with_rule(rule))?,
+            schemes: by_pattern.collect(),
+            loaders: self.loaders.clone(),
+            layout: self.layout,
+            activations: self.activations,
+            include: self.include.clone(),
+            exclude: self.exclude.clone(),
+        })
+    }
+
+    /// This command with other options, quoted for a shell.
+    fn command(&self, other: &QuantizeOptions, force: bool) -> Result<String> {
+        let mut words = vec!["lowbit".to_owned(), "quantize".to_owned()];
+        for path in [&self.input, self.destination.path()].map(|it| it.to_string_lossy()) {
+            words.push(if path.starts_with('-') { format!("./{path}") } else { path.into() });
+        }
+        let mut option = |name: &str, value: String| match value.starts_with('-') {
+            true => words.push(format!("--{name}={value}")),
+            false => words.extend([format!("--{name}"), value]),
+        };
+        if other.scheme == self.for_library()?.scheme {
+            option("scheme", self.preset()?.to_string());
+            self.element.iter().for_each(|it| option("element", it.to_string()));
+            self.scale_rule.iter().for_each(|it| option("scale-rule", it.to_string()));
+        } else {
+            option("scheme", other.scheme.to_string());
+        }
+        other.schemes.iter().for_each(|(it, scheme)| option("scheme", format!("{it}={scheme}")));
+        other.loaders.iter().for_each(|it| option("for", it.to_string()));
+        other.include.iter().for_each(|it| option("include", it.clone()));
+        other.exclude.iter().for_each(|it| option("exclude", it.clone()));
+        words.extend(other.activations.then(|| "--activations".into()));
+        words.extend(force.then(|| "--force".into()));
+        Ok(shlex::try_join(words.iter().map(String::as_str))?)
+    }
+
+    fn commands(&self, others: &[QuantizeOptions], force: bool) -> Result<Vec<String>> {
+        others.iter().map(|other| self.command(other, force)).collect()
+    }
+}
+
+pub fn run(options: &Options) -> Result {
+    let how = options.for_library()?;
+    let (input, device) = (Checkpoint::open(&options.input)?, options.common.device_for_files()?);
+    let written =
+        options.destination.write(|it| lowbit_checkpoint::quantize(&input, it, &device, &how));
+    if let Some(error @ Error::Unloadable { alternatives, .. }) =
+        written.as_ref().err().and_then(|it| it.downcast_ref())
+        && !alternatives.is_empty()
+    {
+        let commands = options.commands(alternatives, options.destination.is_forced())?;
+        return Err(format!("{error}. This works: `{}`", commands.join("`, or `")).into());
+    }
+    let done = written?;
+    // The output exists now, so a second try must replace it.
+    let alternatives = options.commands(&done.alternatives, true)?;
+    let report = report::Report {
+        done,
+        scheme: how.scheme,
+        device,
+        alternatives,
+        left_out: left_out(&input)?,
     };
-    print(table(&["Layer", "Shape", ">Size", ">Error"], report.layers.iter().map(row)))?;
-    let (before, after) = (size(report.sizes.input_bytes), size(report.sizes.output_bytes));
-    let (count, layout) = (report.layers.len(), report.layout);
-    print(format!(
-        "\nQuantized {count} tensors to {scheme} on {device}, in the {layout} layout: {before} to {after}"
-    ))?;
-    show_left_out(&left_out)?;
-    for setting in &report.removed {
-        print(format!("Removed {setting}, which these weights or this layout cannot keep"))?;
-    }
-    report.objection.map_or(Ok(()), |why| {
-        print(format!("Only lowbit reads this layout. Tensor {}.", printable(&why)))
-    })
+    if options.common.json { report.print_json() } else { report.print() }
 }

@@ -160,6 +160,8 @@ pub struct QuantizeWork<'a> {
     pub scheme: Scheme,
     /// Scales to use in place of computed ones.
     pub given: Option<&'a Scaling>,
+    /// The f32 whole-tensor scale to compute block scales under, in place of the input's own.
+    pub global: Option<&'a Tensor>,
     /// The seed of stochastic rounding.
     pub seed: Option<u64>,
     /// Whether the input's amax is wanted.

@@ -80,6 +80,8 @@ pub struct Quantizer {
     global: ComptimeOption<Input>,
     #[cube(comptime)]
     scheme: Scheme,
+    #[cube(comptime)]
+    division: Division,
 }
 
 #[cube]
@@ -113,8 +115,7 @@ impl Quantizer {
         let (scheme, floats) = comptime![(self.scheme, patch.shape.target.floats())];
         let global = global_bits(&self.global);
         let code = scale_code(patch.amax(values), global, scheme, floats);
-        let division =
-            comptime![if scheme.rule().is_some() { Division::ByPower } else { Division::Bounded }];
+        let division = comptime![self.division];
         self.codes.store(
             patch,
             values,

@@ -1,9 +1,12 @@
 //! Quantizing or transcoding one tensor, a piece at a time.
 
-use super::joined::Group;
+use super::joined::SharedScale;
+use super::plan::Objection;
+use super::source::Source;
+use crate::architecture::Linear;
 use crate::described::Description;
 use crate::header::Planned;
-use crate::piece::{Piece, matrices};
+use crate::piece::{Piece, block_rows, matrices_start_on_bytes};
 use crate::rewrite::{Conversion, Sink};
 use crate::{Entry, Layout, Result, Weight};
 use lowbit::{Block, DType, Device, Quantize, Quantized, Scale, ScaleRule, Scheme, Tensor};
@@ -12,7 +15,7 @@ use std::sync::Arc;
 /// What became of one tensor.
 #[derive(Clone, Debug)]
 pub struct LayerReport {
-    /// Its name in the input.
+    /// Its name in the input, or its own if it is one expert's part of a stack.
     pub name: String,
     /// Its shape.
     pub shape: Vec<usize>,
@@ -24,52 +27,18 @@ pub struct LayerReport {
     pub error: f64,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Source<'a> {
-    Plain(Entry<'a>),
-    Quantized(&'a Weight<'a>),
-}
-
-impl<'a> Source<'a> {
-    pub(super) fn name(self) -> &'a str {
-        match self {
-            Self::Plain(entry) => entry.name,
-            Self::Quantized(weight) => &weight.name,
-        }
-    }
-
-    pub(super) fn shape(self) -> &'a [usize] {
-        match self {
-            Self::Plain(entry) => entry.shape,
-            Self::Quantized(weight) => &weight.shape,
-        }
-    }
-
-    /// Pieces that hold whole blocks, both of the source and of `scheme`.
-    fn pieces(self, scheme: Scheme) -> Vec<Piece> {
-        let before = if let Self::Quantized(weight) = self { weight.scheme } else { scheme };
-        Piece::all(self.shape(), [before, scheme])
-    }
-
-    fn values(self, device: &Device, piece: &Piece) -> Result<Tensor> {
-        Ok(match self {
-            Self::Plain(entry) => {
-                entry.load_range(device, piece.values(), DType::F32)?.reshape(piece.shape())?
-            }
-            Self::Quantized(weight) => weight.load_piece(device, piece)?.dequantize(DType::F32)?,
-        })
-    }
-}
-
 pub(super) struct Layer<'a> {
-    source: Source<'a>,
-    pub(super) scheme: Scheme,
+    pub source: Source<'a>,
+    pub scheme: Scheme,
+    /// What it is to another tool's loader.
+    pub linear: Option<Linear>,
+    /// Whether the config announces FP8 activations for it.
+    pub activations: bool,
     /// The source, if its blocks and scales carry over.
-    kept: Option<&'a Weight<'a>>,
-    /// The tensors that it shares a global scale with.
-    joined: Option<Arc<Group<'a>>>,
+    pub kept: Option<&'a Weight<'a>>,
+    /// The tensors that it shares a whole-tensor scale with.
+    pub shared: Option<Arc<SharedScale<'a>>>,
     layout: Layout,
-    has_config: bool,
     device: &'a Device,
 }
 
@@ -96,78 +65,91 @@ fn scalar(tensor: &Tensor) -> Result<f32> {
 }
 
 impl<'a> Layer<'a> {
+    /// With `keep_exact`, codes and scales carry over even if `layout` stores such scales another way.
     pub(super) fn new(
         source: Source<'a>,
         scheme: Scheme,
         layout: Layout,
-        has_config: bool,
+        keep_exact: bool,
         device: &'a Device,
     ) -> Self {
-        let twin = match source {
-            Source::Quantized(weight) => exact_twin(weight, scheme).map(|twin| (weight, twin)),
-            Source::Plain(_) => None,
-        };
-        let (kept, twin) = twin.unzip();
+        let twin = source.weight().and_then(|weight| Some((weight, exact_twin(weight, scheme)?)));
+        let (kept, twin) = twin.filter(|&(_, it)| keep_exact || layout.adapt(it) == it).unzip();
         let scheme = twin.unwrap_or(layout.adapt(scheme));
-        Self { source, scheme, kept, joined: None, layout, has_config, device }
-    }
-
-    /// Makes the layers that another tool's loader joins take one global scale.
-    pub(super) fn join(layers: &mut [Self]) {
-        let takes_new_global = |it: &&Self| {
-            it.layout != Layout::Lowbit && it.scheme.global().is_some() && it.kept.is_none()
-        };
-        let mut groups = Group::find(layers.iter().filter(takes_new_global).map(|it| it.source));
-        for layer in layers {
-            layer.joined = groups.remove(layer.source.name());
+        Self {
+            source,
+            scheme,
+            linear: None,
+            activations: false,
+            kept,
+            shared: None,
+            layout,
+            device,
         }
     }
 
-    /// Refuses a tensor that the layout cannot hold beside `first`.
-    pub(super) fn check(&self, first: &Self) -> Result<()> {
-        let (name, shape, layout) = (self.source.name(), self.source.shape(), self.layout);
-        let [count, n, k] = matrices(shape);
-        let as_stored = |scheme: Scheme| scheme.with_rule(ScaleRule::Floor).unwrap_or(scheme);
-        let objection = if layout != Layout::Lowbit
-            && as_stored(self.scheme) != as_stored(first.scheme)
-        {
-            Some("it is written with one scheme for all tensors".into())
-        } else if count > 1 && !(n * k * self.scheme.element().bits() as usize).is_multiple_of(8) {
-            Some("its matrices would not start on a byte".into())
-        } else {
-            layout.objection(name, shape, self.scheme, self.has_config)
+    /// The name of the module that holds its module.
+    pub(super) fn parent(&self) -> &str {
+        self.source.name.rsplitn(3, '.').nth(2).unwrap_or("")
+    }
+
+    pub(super) fn is_expert(&self) -> bool {
+        self.linear.as_ref().is_some_and(Linear::is_expert)
+    }
+
+    /// Whether a block has several rows, but not all.
+    pub(super) fn spans_rows(&self) -> bool {
+        block_rows(self.scheme) > 1
+    }
+
+    /// Its scheme as a file shows it, which is without the rule that chose the scales.
+    pub(super) fn stored_scheme(&self) -> Scheme {
+        let scale = match self.scheme.scale() {
+            Scale::PowerOfTwo(_) => Scale::F32,
+            Scale::E8M0(_) => Scale::E8M0(ScaleRule::Floor),
+            other => other,
+        };
+        Scheme::new(self.scheme.element(), self.scheme.block(), scale).unwrap_or(self.scheme)
+    }
+
+    /// Refuses a tensor that the layout cannot hold.
+    pub(super) fn check(&self, has_config: bool) -> Result<(), Objection> {
+        let (Source { name, shape, .. }, layout) = (&self.source, self.layout);
+        let objection = match () {
+            () if !matrices_start_on_bytes(shape, self.scheme) => {
+                Some("its matrices would not start on a byte".into())
+            }
+            () if layout == Layout::GptOss && shape.len() == 3 && !self.source.transposed => {
+                Some("it takes only experts that are stored as gpt-oss's are".into())
+            }
+            () => layout.objection(name, shape, self.scheme, has_config),
         };
         objection.map_or(Ok(()), |why| {
-            let path = self.inputs()[0].path;
-            Err(crate::Error::tensor(
-                path,
-                name,
-                format!("does not fit the {layout} layout: {why}"),
-            ))
+            Err(format!("{name:?} does not fit the {layout} layout: {why}").into())
         })
     }
 
     /// The largest magnitude that bears on a whole-tensor scale, where pieces or tensors share one.
     fn shared_amax(&self, pieces: &[Piece]) -> Result<Option<f32>> {
-        if let Some(group) = &self.joined {
+        if let Some(group) = &self.shared {
             return group.amax(|source| self.amax(source)).map(Some);
         }
         let whole = self.scheme.block() == Block::Tensor || self.scheme.global().is_some();
         if pieces.len() == 1 || !whole || self.kept.is_some_and(|it| it.scheme == self.scheme) {
             return Ok(None);
         }
-        self.amax(self.source).map(Some)
+        self.amax(&self.source).map(Some)
     }
 
     /// The largest magnitude of this tensor or one that it is joined with: of the codes if they are
     /// kept, and else of the values.
-    fn amax(&self, source: Source) -> Result<f32> {
+    fn amax(&self, source: &Source) -> Result<f32> {
         // NaN is above all, except that a two-level scheme counts only finite values.
         let limit = if self.scheme.global().is_some() { f32::MAX.to_bits() } else { u32::MAX };
         let (host, mut amax) = (Device::host(), 0);
         for piece in &source.pieces(self.scheme) {
             let values = match self.kept {
-                Some(weight) => weight.load_piece(&host, piece)?.codes().clone(),
+                Some(weight) => source.codes(weight, &host, piece)?.codes().clone(),
                 None => source.values(&host, piece)?,
             };
             amax = values.cast(DType::F32)?.with_bytes(|bytes| {
@@ -183,7 +165,7 @@ impl<'a> Layer<'a> {
         let place =
             values.iter().position(|value| !value.is_finite()).expect("their sum is not finite");
         let mut rest = piece.values().start + place;
-        let mut position = self.source.shape().to_vec();
+        let mut position = self.source.shape.clone();
         for size in position.iter_mut().rev() {
             (*size, rest) = (rest % *size, rest / *size);
         }
@@ -191,7 +173,7 @@ impl<'a> Layer<'a> {
             "has {} at {position:?}, which no scale can hold; exclude the tensor",
             values[place]
         );
-        crate::Error::tensor(self.inputs()[0].path, self.source.name(), problem)
+        crate::Error::tensor(self.inputs()[0].path, &self.source.name, problem)
     }
 
     /// A piece's codes and scales, and the values that they stand for.
@@ -200,29 +182,18 @@ impl<'a> Layer<'a> {
         let values = self.source.values(&device, piece)?;
         let quantized = match (self.kept, amax) {
             (None, None) => values.quantize(scheme)?,
-            (None, Some(amax)) => quantize_beside(&values, amax, scheme)?,
+            (None, Some(amax)) => {
+                Quantize::new(&values, scheme).amax(&device.tensor(&[amax], [])?).run()?
+            }
             (Some(weight), None) => {
-                weight.load_piece(&device, piece)?.transcode(scheme.element())?
+                self.source.codes(weight, &device, piece)?.transcode(scheme.element())?
             }
             (Some(weight), Some(amax)) => {
-                transcode_beside(&weight.load_piece(&device, piece)?, amax, scheme)?
+                transcode_beside(&self.source.codes(weight, &device, piece)?, amax, scheme)?
             }
         };
         Ok((quantized, values))
     }
-}
-
-/// Quantizes rows as part of a tensor whose amax is given. One more row carries that in.
-fn quantize_beside(values: &Tensor, amax: f32, scheme: Scheme) -> Result<Quantized> {
-    let (device, [_, rows, k]) = (values.device(), matrices(values.shape()));
-    let last = amax.to_le_bytes().repeat(k);
-    let bytes = values.cast(DType::F32)?.with_bytes(|bytes| [bytes, &last].concat())?;
-    let all = device.tensor_from_bytes(&bytes, DType::F32, [rows + 1, k])?.quantize(scheme)?;
-    let scales = match scheme.block() {
-        Block::Tensor => all.scales().clone(),
-        _ => all.scales().slice(0, 0..rows)?,
-    };
-    Ok(Quantized::from_parts(scheme, &all.codes().slice(0, 0..rows)?, &scales, all.global_scale())?)
 }
 
 /// Transcodes rows as part of a tensor with one scale, whose largest code decides how that moves.
@@ -263,23 +234,20 @@ impl Conversion for Layer<'_> {
     type Report = LayerReport;
 
     fn inputs(&self) -> Vec<Entry<'_>> {
-        match self.source {
-            Source::Plain(entry) => vec![entry],
-            Source::Quantized(weight) => weight.entries(),
-        }
+        self.source.entries()
     }
 
     fn outputs(&self) -> Vec<Planned> {
-        self.layout.tensors(self.source.name(), self.source.shape(), self.scheme, self.has_config)
+        self.layout.tensors(&self.source.name, &self.source.shape, self.scheme)
     }
 
     fn description(&self) -> Option<Description> {
         (self.layout == Layout::Lowbit)
-            .then(|| Description::new(self.source.shape(), self.scheme, false))
+            .then(|| Description::new(&self.source.shape, self.scheme, self.source.transposed))
     }
 
     fn run(&self, sink: &Sink) -> Result<LayerReport> {
-        let (scheme, shape, outputs) = (self.scheme, self.source.shape(), self.outputs());
+        let (scheme, shape, outputs) = (self.scheme, &self.source.shape, self.outputs());
         let pieces = self.source.pieces(scheme);
         let (amax, mut errors, mut signal) = (self.shared_amax(&pieces)?, 0.0, 0.0);
         for piece in &pieces {
@@ -299,7 +267,7 @@ impl Conversion for Layer<'_> {
             (errors, signal) = (errors + sums[0], signal + sums[1]);
         }
         Ok(LayerReport {
-            name: self.source.name().to_owned(),
+            name: self.source.name.clone(),
             shape: shape.to_vec(),
             scheme,
             bytes: outputs.iter().map(|tensor| tensor.bits() / 8).sum(),

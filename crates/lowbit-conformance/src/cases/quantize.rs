@@ -76,6 +76,11 @@ pub(crate) fn add(suite: &mut Suite) {
             delayed(device, scheme).await
         });
     }
+    for scheme in [Scheme::FP8_TENSOR, Scheme::NVFP4] {
+        suite.add(format!("quantize/{scheme} from a known amax"), async move |device| {
+            known_amax(device, scheme).await
+        });
+    }
     let tall = Scheme::new(DType::E3M2, Block::Tile { rows: 64, cols: 32 }, Scale::F32)
         .expect("this makes sense");
     for scheme in Scheme::PRESETS.map(|(_, scheme)| scheme).into_iter().chain([tall]) {
@@ -230,6 +235,23 @@ async fn delayed(device: &Device, scheme: Scheme) -> Outcome {
     )
     .await?;
     expect_values(&amax, &amax_of(&second)).await
+}
+
+/// An amax above the tensor's own, below it, and so far below it that quotients overflow.
+async fn known_amax(device: &Device, scheme: Scheme) -> Outcome {
+    let (mut random, shape) = (Random::new(16), [40, 208]);
+    for (power, known) in [(0, 77.7), (0, 1.3), (100, 1e-20), (0, 0.0)] {
+        let values = scaled(&mut random, 40 * 208, power);
+        let (tensor, amax) = (device.tensor(&values, shape)?, device.tensor(&[known], [])?);
+        let quantize = Quantize::new(&tensor, scheme).amax(&amax);
+        let expected = Blocks::with_amax(&values, &shape, scheme, Some(known));
+        within(known, expect_blocks(&quantize.clone().run()?, &expected).await)?;
+        let turned: Vec<_> =
+            indices(&[208, 40], &[1, 208], 0).into_iter().map(|i| values[i]).collect();
+        let expected = Blocks::with_amax(&turned, &[208, 40], scheme, Some(known));
+        within(known, expect_blocks(&quantize.run_both_ways()?.1, &expected).await)?;
+    }
+    Ok(())
 }
 
 async fn stochastic(device: &Device, scheme: Scheme) -> Outcome {

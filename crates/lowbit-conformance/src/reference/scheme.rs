@@ -72,6 +72,11 @@ fn stored_scale(amax: f32, global: f32, scheme: Scheme) -> f32 {
 impl Blocks {
     /// Quantizes `values`, taking each block's scale from its amax.
     pub fn quantize(values: &[f32], shape: &[usize], scheme: Scheme) -> Self {
+        Self::with_amax(values, shape, scheme, None)
+    }
+
+    /// Quantizes `values`, taking the whole-tensor scale from a `known` amax if there is one.
+    pub fn with_amax(values: &[f32], shape: &[usize], scheme: Scheme, known: Option<f32>) -> Self {
         let (owners, count) = owners(shape, scheme.block());
         let mut amax = vec![0f32; count];
         for (value, &owner) in values.iter().zip(&owners) {
@@ -81,6 +86,10 @@ impl Blocks {
             .iter()
             .filter(|value| value.is_finite())
             .fold(0f32, |amax, value| amax.max(value.abs()));
+        let finite_amax = known.unwrap_or(finite_amax);
+        if let (Block::Tensor, Some(known)) = (scheme.block(), known) {
+            amax[0] = known;
+        }
         let range = 448.0 * Float::of(scheme.element()).max() as f32;
         let global = match scheme.scale() {
             Scale::E4M3(Global::Multiplies) => Some((finite_amax / range).max(f32::MIN_POSITIVE)),

@@ -59,8 +59,10 @@ pub(super) fn quantize(gpu: &Gpu, work: &QuantizeWork) -> Result<QuantizeBuffers
     let host = Device::host();
     let (input, given) =
         (work.input.mirrored(&host)?, work.given.map(|it| it.mirrored(&host)).transpose()?);
+    let global = work.global.map(|it| it.mirrored(&host)).transpose()?;
+    let (given, global) = (given.as_ref(), global.as_ref());
     let result =
-        host.backend().quantize(&QuantizeWork { input: &input, given: given.as_ref(), ..*work })?;
+        host.backend().quantize(&QuantizeWork { input: &input, given, global, ..*work })?;
     let back = |buffer: Buffer| copy(&buffer, host.backend(), gpu);
     Ok(QuantizeBuffers {
         codes: back(result.codes)?,

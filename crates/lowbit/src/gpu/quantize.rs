@@ -148,12 +148,19 @@ impl<'a> Tiling<'a> {
         global: Option<&Tensor>,
     ) -> Result<QuantizerLaunch> {
         let global = self.gpu.global(global, self.target())?;
+        let division = match (self.work.scheme.rule(), self.work.global) {
+            (Some(_), _) => Division::ByPower,
+            (None, None) => Division::Bounded,
+            // Under a given whole-tensor scale, a block's own scale may be far too small for it.
+            (None, Some(_)) => Division::Any,
+        };
         Ok(QuantizerLaunch::new(
             self.patches(),
             self.codes(codes),
             self.gpu.words(scales, 1),
             global,
             self.work.scheme,
+            division,
         ))
     }
 
@@ -191,8 +198,8 @@ impl<'a> Tiling<'a> {
     /// The whole-tensor scale, if the scheme has one.
     pub(super) fn global_scale(&self) -> Result<Option<Tensor>> {
         let scheme = self.work.scheme;
-        if scheme.global().is_none() {
-            return Ok(None);
+        if scheme.global().is_none() || self.work.global.is_some() {
+            return Ok(self.work.global.cloned());
         }
         // Wide patches in the order of memory read faster than the scheme's own.
         let input = self.work.input.in_memory_order();

@@ -34,7 +34,7 @@ pub(super) fn quantize(work: &QuantizeWork) -> Result<QuantizeBuffers> {
     let job = Job::new(work);
     // Memory that is not there is refused before any pass over the input.
     let mut outputs = job.outputs()?;
-    let source = job.source();
+    let source = job.source()?;
     let amax = if let Some(tile) = job.turned_tile() {
         let reader = Reader::new(&work.input.transpose()?);
         let tiles = job.tiles(tile, &mut outputs);
@@ -73,7 +73,7 @@ pub(super) fn quantize_both(
 ) -> Result<[QuantizeBuffers; 2]> {
     let (rows, columns) = (Job::new(rows), Job::new(columns));
     let (mut first, mut second) = (rows.outputs()?, columns.outputs()?);
-    let source = rows.source();
+    let source = rows.source()?;
     let along = rows.tiles(TILE, &mut first);
     let mut down = columns.tiles((TILE.1, TILE.0), &mut second);
     let height = columns.work.input.layout().height();
@@ -86,9 +86,12 @@ pub(super) fn quantize_both(
 }
 
 impl Job<'_> {
-    fn source(&self) -> Source {
+    fn source(&self) -> Result<Source> {
         let scheme = self.work.scheme;
-        match self.work.given {
+        if let Some(global) = self.work.global {
+            return Ok(Source::Computed(global.to_vec::<f32>()?[0].to_bits()));
+        }
+        Ok(match self.work.given {
             Some(given) => Source::Given(ScaleReader::new(given, self.work.input)),
             None if scheme.block() == Block::Tensor => {
                 Source::Fixed(scale_code(self.amax(lanes::amax), codec::ONE, scheme, Floats::Ieee))
@@ -97,7 +100,7 @@ impl Job<'_> {
                 Source::Computed(global_scale(self.amax(lanes::finite_amax), scheme, Floats::Ieee))
             }
             None => Source::Computed(codec::ONE),
-        }
+        })
     }
 
     /// The tile in which an input whose columns are dense is turned. It holds whole blocks, unless

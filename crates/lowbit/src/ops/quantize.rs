@@ -14,19 +14,60 @@ pub struct Quantize<'a> {
     input: &'a Tensor,
     scheme: Scheme,
     given: Option<(&'a Tensor, Option<&'a Tensor>)>,
+    global: Option<&'a Tensor>,
+    amax: Option<&'a Tensor>,
     seed: Option<u64>,
 }
 
 impl<'a> Quantize<'a> {
     /// Takes each block's scale from its amax, and rounds to nearest, ties to even.
     pub fn new(input: &'a Tensor, scheme: Scheme) -> Self {
-        Self { input, scheme, given: None, seed: None }
+        Self { input, scheme, given: None, global: None, amax: None, seed: None }
     }
 
     /// Uses scales that already exist, as [`Quantized::from_parts`] takes them. Values past their
     /// reach saturate. A block whose scale is zero or not finite gets zero codes.
     pub fn scales(self, scales: &'a Tensor, global: Option<&'a Tensor>) -> Self {
-        Self { given: Some((scales, global)), ..self }
+        Self { given: Some((scales, global)), amax: None, ..self }
+    }
+
+    /// Takes the whole-tensor scale from a known amax, which is one float on the input's device. That
+    /// saves a pass over the input, and tensors that are given the same amax get the same scale.
+    /// Values past the amax may saturate. Of this and [`Quantize::scales`], the last call counts.
+    ///
+    /// ```
+    /// # use lowbit::{Device, Quantize, Scheme};
+    /// # let device = Device::host();
+    /// let (rows, amax) = (device.tensor(&[1.0f32; 32], [2, 16])?, device.tensor(&[896.0f32], [])?);
+    /// let quantized = Quantize::new(&rows, Scheme::FP8_TENSOR).amax(&amax).run()?;
+    /// assert_eq!(quantized.scales().to_vec::<f32>()?, [896.0 / 448.0]);
+    /// # Ok::<(), lowbit::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Running gives [`Error::Scales`] if the scheme has no whole-tensor scale, or if `amax` is not
+    /// one value. Of the presets, `fp8-tensor` and `nvfp4` have such a scale.
+    pub fn amax(self, amax: &'a Tensor) -> Self {
+        Self { amax: Some(amax), given: None, ..self }
+    }
+
+    /// Calls `then` with the known amax turned into the scale that it stands for.
+    fn with_scale_of<T>(
+        self,
+        amax: &Tensor,
+        then: impl FnOnce(Quantize) -> Result<T>,
+    ) -> Result<T> {
+        let scheme = self.scheme;
+        if scheme.block() != Block::Tensor && scheme.global().is_none() {
+            return Err(Error::Scales(format!("{scheme} has no whole-tensor scale for an amax")));
+        } else if amax.len() != 1 {
+            return Err(Error::Scales(format!("an amax is one value, not {:?}", amax.shape())));
+        }
+        self.input.check_beside(amax)?;
+        // A tensor whose only value is the amax has just that scale.
+        let alone = amax.reshape([1])?.quantize(scheme)?;
+        let given = (scheme.block() == Block::Tensor).then_some((alone.scales(), None));
+        then(Quantize { given, global: alone.global_scale(), amax: None, ..self })
     }
 
     /// Rounds stochastically, by a function of `seed` and each value's row-major index.
@@ -49,7 +90,10 @@ impl<'a> Quantize<'a> {
     /// Quantizes the tensor and its transpose, as a backward pass needs: the results are those of
     /// quantizing each. Tiles are read from memory once for both.
     pub fn run_both_ways(self) -> Result<(Quantized, Quantized)> {
-        let Self { input, scheme, seed, .. } = self;
+        if let Some(amax) = self.amax {
+            return self.with_scale_of(amax, |it| it.run_both_ways());
+        }
+        let Self { input, scheme, seed, global, .. } = self;
         let transposed = input.transpose()?;
         match scheme.block() {
             Block::Tensor if seed.is_none() => {
@@ -63,7 +107,11 @@ impl<'a> Quantize<'a> {
             }
             Block::Tile { .. } if !input.is_empty() => {
                 let work = |input| {
-                    Ok::<_, Error>(QuantizeWork { seed, ..QuantizeWork::new(input, scheme)? })
+                    Ok::<_, Error>(QuantizeWork {
+                        seed,
+                        global,
+                        ..QuantizeWork::new(input, scheme)?
+                    })
                 };
                 let (rows, columns) = (work(input)?, work(&transposed)?);
                 let [first, second] = input.device().backend().quantize_both(&rows, &columns)?;
@@ -74,13 +122,21 @@ impl<'a> Quantize<'a> {
     }
 
     fn launch(self, amax: bool) -> Result<(Quantized, Option<Tensor>)> {
-        let Self { input, scheme, seed, .. } = self;
+        if let Some(known) = self.amax {
+            return self.with_scale_of(known, |it| it.launch(amax));
+        }
+        let Self { input, scheme, seed, global, .. } = self;
         let given = self
             .given
             .map(|(scales, global)| Scaling::new(input, scheme, scales, global))
             .transpose()?;
-        let work =
-            QuantizeWork { given: given.as_ref(), seed, amax, ..QuantizeWork::new(input, scheme)? };
+        let work = QuantizeWork {
+            given: given.as_ref(),
+            global,
+            seed,
+            amax,
+            ..QuantizeWork::new(input, scheme)?
+        };
         let backend = input.device().backend();
         let buffers = if input.is_empty() {
             work.empty()?
@@ -116,7 +172,7 @@ impl<'a> QuantizeWork<'a> {
             return Err(shape_error!("{scheme} needs a tensor with at least one axis"));
         }
         let pitch = input.layout().cols().next_multiple_of(row_alignment(scheme.element()));
-        Ok(Self { input, scheme, given: None, seed: None, amax: false, pitch })
+        Ok(Self { input, scheme, given: None, global: None, seed: None, amax: false, pitch })
     }
 
     /// Whether the tensor gives the same bytes as one long row, which costs less when rows are short.
@@ -149,7 +205,10 @@ impl<'a> QuantizeWork<'a> {
             codes: device.backend().zeros(0)?,
             scale_pitch: scales.layout().cols(),
             scales: computed(scales),
-            global: scheme.global().and(computed(filled(global, &[])?)),
+            global: match self.global {
+                Some(given) => Some(given.buffer().clone()),
+                None => scheme.global().and(computed(filled(global, &[])?)),
+            },
             amax: self.amax.then_some(filled(0, &[])?.buffer().clone()),
         })
     }

@@ -17,6 +17,7 @@ pub(super) struct Quantize {
     scheme: Scheme,
     variant: Variant,
     given: Option<ScaleType>,
+    given_global: bool,
     stochastic: bool,
     amax: bool,
     both_ways: bool,
@@ -29,6 +30,7 @@ impl Quantize {
             scheme: work.scheme,
             variant: quantize::Tiling::new(gpu, work, target).variant(),
             given: work.given.map(ScaleType::of),
+            given_global: work.global.is_some(),
             stochastic: work.seed.is_some(),
             amax: work.amax,
             both_ways,
@@ -78,9 +80,12 @@ fn results(
     target: Option<Target>,
 ) -> Result<Vec<Tensor>> {
     let (device, transposed) = (input.device(), both_ways.then(|| input.transpose()).transpose()?);
+    let global = like.global.map(|_| Device::host().tensor(&[0.37f32], [])?.mirrored(device));
+    let global = global.transpose()?;
     let work = |input| {
         QuantizeWork::new(input, like.scheme).map(|it| QuantizeWork {
             given,
+            global: global.as_ref(),
             seed: like.seed,
             amax: like.amax,
             ..it

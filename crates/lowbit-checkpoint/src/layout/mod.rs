@@ -1,21 +1,26 @@
-//! The layouts that are written: what each can hold, its tensors and its config.
+//! The layouts that are written: what each can hold, and its tensors.
 
+pub(crate) mod config;
+
+use crate::architecture::Stack;
 use crate::blocks::even_rival;
 use crate::described::{self, SCALES, global_ending};
 use crate::entry::stored_type;
 use crate::header::Planned;
 use lowbit::{Block, DType, Global, Scale, Scheme};
 use safetensors::Dtype;
-use serde_json::{Value, json};
 use std::fmt;
 
 /// How quantized tensors are named, shaped and announced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Layout {
-    /// The layout that `transformers` loads through the `compressed-tensors` library.
+    /// The layout of the `compressed-tensors` library, which `transformers` and vLLM load.
     CompressedTensors,
     /// DeepSeek's, for `fp8-block` on whole blocks.
     DeepSeek,
+    /// gpt-oss's, for its stacked experts in `mxfp4`.
+    GptOss,
     /// lowbit's own, which holds every scheme and shape.
     Lowbit,
 }
@@ -25,6 +30,7 @@ impl fmt::Display for Layout {
         f.pad(match self {
             Self::CompressedTensors => "compressed-tensors",
             Self::DeepSeek => "deepseek",
+            Self::GptOss => "gpt-oss",
             Self::Lowbit => described::KEY,
         })
     }
@@ -34,9 +40,9 @@ impl std::str::FromStr for Layout {
     type Err = &'static str;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        let all = [Self::CompressedTensors, Self::DeepSeek, Self::Lowbit];
+        let all = [Self::CompressedTensors, Self::DeepSeek, Self::GptOss, Self::Lowbit];
         let found = all.into_iter().find(|layout| layout.to_string().eq_ignore_ascii_case(name));
-        found.ok_or("expected compressed-tensors, deepseek or lowbit")
+        found.ok_or("expected compressed-tensors, deepseek, gpt-oss or lowbit")
     }
 }
 
@@ -74,10 +80,18 @@ impl Layout {
             (_, Block::Tile { rows, cols }) => (rows as usize, cols as usize),
             _ => (1, 1),
         };
-        let (&[n, k], true) = (shape, name.ends_with(".weight")) else {
-            return Some("it takes only matrices named *.weight".into());
+        let (n, k) = match (self, shape) {
+            (Self::GptOss, &[_, n, k])
+                if Stack::of(name).is_some_and(|it| it.0 != Stack::Other) =>
+            {
+                (n, k)
+            }
+            (Self::GptOss, _) => return Some("it takes only stacked experts".into()),
+            (_, &[n, k]) if name.ends_with(".weight") => (n, k),
+            _ => return Some("it takes only matrices named *.weight".into()),
         };
         let fits = match self {
+            Self::GptOss => compressed_format(scheme) == compressed_format(Scheme::MXFP4),
             Self::DeepSeek => {
                 (scheme.element(), rows, cols) == (DType::E4M3, 128, 128)
                     && scheme.scale_dtype() == DType::F32
@@ -92,30 +106,21 @@ impl Layout {
             Some(format!("it has no {scheme}"))
         } else if needs_whole && (n % rows != 0 || k % cols != 0) {
             Some(format!("shape {shape:?} is ragged against blocks of {rows}x{cols}"))
-        } else if has_config && crate::select::is_embedding(name) {
-            Some("it takes no embeddings".into())
         } else {
             None
         }
     }
 
     /// The codes, the scales and any whole-tensor scale of a tensor.
-    pub(crate) fn tensors(
-        self,
-        name: &str,
-        shape: &[usize],
-        scheme: Scheme,
-        has_config: bool,
-    ) -> Vec<Planned> {
+    pub(crate) fn tensors(self, name: &str, shape: &[usize], scheme: Scheme) -> Vec<Planned> {
         let planned =
             |ending, dtype, shape| Planned { name: [name, ending].concat(), dtype, shape };
         let (bits, len) = (scheme.element().bits() as usize, shape.iter().product::<usize>());
         let dtype = if bits == 8 { stored_type(scheme.element()) } else { Dtype::U8 };
         let codes = match self {
             // A loader that skips an unknown method must trip on the shape, and not run garbage.
-            Self::Lowbit if has_config || bits < 8 => {
-                planned("", dtype, vec![(len * bits).div_ceil(8)])
-            }
+            Self::Lowbit => planned("", dtype, vec![(len * bits).div_ceil(8)]),
+            Self::GptOss => planned("_blocks", dtype, vec![shape[0], shape[1], shape[2] / 32, 16]),
             _ if bits == 8 => planned("", dtype, shape.to_vec()),
             _ => planned("_packed", dtype, vec![shape[0], shape[1] * bits / 8]),
         };
@@ -124,56 +129,13 @@ impl Layout {
             other => stored_type(other),
         };
         let scale_shape = Some(scheme.scale_shape(shape)).filter(|shape| !shape.is_empty());
-        let ending = if self == Self::DeepSeek { "_scale_inv" } else { SCALES };
+        let ending = match self {
+            Self::DeepSeek => "_scale_inv",
+            Self::GptOss => "_scales",
+            _ => SCALES,
+        };
         let scales = planned(ending, scale_type, scale_shape.unwrap_or(vec![1]));
         let global = scheme.global().map(|it| planned(global_ending(it), Dtype::F32, vec![1]));
         [codes, scales].into_iter().chain(global).collect()
-    }
-
-    /// The `quantization_config` of a model in `scheme`, less these modules. `ragged` says whether
-    /// any row ends inside a block.
-    pub(crate) fn config(self, scheme: Scheme, ragged: bool, ignored: &[&str]) -> Value {
-        let format = match self {
-            Self::Lowbit => {
-                return json!({"quant_method": described::KEY, "version": described::version(false)});
-            }
-            Self::DeepSeek => {
-                return json!({
-                    "quant_method": "fp8",
-                    "fmt": "e4m3",
-                    "activation_scheme": "dynamic",
-                    "weight_block_size": [128, 128],
-                    "modules_to_not_convert": ignored,
-                });
-            }
-            Self::CompressedTensors => compressed_format(scheme),
-        };
-        let mut weights = match (scheme.block(), scheme.scale_dtype()) {
-            (Block::Tensor, _) => json!({"strategy": "tensor"}),
-            (Block::Row, _) => json!({"strategy": "channel"}),
-            (Block::Tile { cols, .. }, DType::E8M0) => {
-                json!({"strategy": "group", "group_size": cols, "scale_dtype": "torch.uint8"})
-            }
-            (Block::Tile { cols, .. }, DType::E4M3) => {
-                json!({"strategy": "tensor_group", "group_size": cols, "scale_dtype": "torch.float8_e4m3fn"})
-            }
-            // Groups must be whole, and blocks need not be.
-            (Block::Tile { rows: 1, cols }, _) if !ragged => {
-                json!({"strategy": "group", "group_size": cols})
-            }
-            (Block::Tile { rows, cols }, _) => {
-                json!({"strategy": "block", "block_structure": [rows, cols]})
-            }
-        };
-        weights["num_bits"] = json!(scheme.element().bits());
-        (weights["type"], weights["symmetric"]) = (json!("float"), json!(true));
-        weights["dynamic"] = json!(false);
-        json!({
-            "quant_method": "compressed-tensors",
-            "format": format,
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": {"targets": ["Linear"], "format": format, "weights": weights}},
-            "ignore": ignored,
-        })
     }
 }

@@ -1,0 +1,1 @@
+"""What `check_loaders.py` is made of."""
