@@ -7,16 +7,19 @@ Each model is converted in every scheme by default. Where that gives lowbit's ow
 must fail loudly, and it is converted again for each loader alone. Wherever lowbit says that a model
 runs, its weights there must be the dequantized copy's, and in transformers so must its output.
 `--table` prints the manual's table from saved results. It needs vllm, transformers and accelerate,
-and no GPU.
+and no GPU. Set TRACEBACKS=1 to see where a loader raised.
 """
 
 import argparse
+import functools
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -51,11 +54,17 @@ OPTIONS = [
 ]
 
 
+def describe(error: Exception) -> str:
+    if os.environ.get("TRACEBACKS"):
+        traceback.print_exception(error, limit=-8)
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
 def failure_of(check: Callable[[], object]) -> str | None:
     try:
         check()
     except Exception as error:
-        return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        return describe(error)
     return None
 
 
@@ -67,6 +76,7 @@ class Trial:
         self.original, self.converted, self.copy = (folder / it for it in ["in", "out", "copy"])
         models.build(name, models.VARIANTS[variant], self.original)
         self.why_not_in_vllm = failure_of(lambda: in_vllm.load(self.original))
+        self.weights = in_transformers.load(self.original).state_dict()
         # For each loader, the schemes that ran there.
         self.runs: dict[str, list[str]] = {loader: [] for loader in LOADERS}
         self.conversions = 0
@@ -95,10 +105,11 @@ class Trial:
                 yield "transformers takes lowbit's layout"
             if not failure_of(lambda: in_vllm.load(self.converted)):
                 yield "vllm takes lowbit's layout"
-            if why := failure_of(lambda: in_transformers.check_copy(self.original, self.copy)):
+            copy = functools.partial(in_transformers.load, self.copy)
+            if why := failure_of(lambda: in_transformers.check_copy(self.weights, copy())):
                 yield f"the dequantized copy: {why}"
         checks = {
-            "transformers": lambda: in_transformers.check(self.original, *folders),
+            "transformers": lambda: in_transformers.check(self.weights, *folders),
             "vllm": lambda: in_vllm.check(*folders),
         }
         for loader in report["runs_in"][:-1]:
@@ -152,15 +163,20 @@ def main() -> None:
     for name in names[shard - 1 :: shards]:
         for variant in given.variant or models.VARIANTS:
             with tempfile.TemporaryDirectory() as folder:
-                trial = Trial(given.lowbit, name, variant, Path(folder))
-                faults = list(trial.faults())
+                try:
+                    trial = Trial(given.lowbit, name, variant, Path(folder))
+                    faults = list(trial.faults())
+                except Exception as error:
+                    print("FAILED", name, variant, describe(error), flush=True)
+                    failed += 1
+                    continue
             print("FAILED" if faults else "ok    ", name, variant, f"({trial.conversions} conversions)")
             print("".join(f"    {fault}\n" for fault in faults), end="", flush=True)
             failed += bool(faults)
             results.append({"name": name, "variant": variant, **trial.runs})
     if given.save:
         given.save.write_text(json.dumps(results))
-    sys.exit(f"{failed} of {len(results)} models failed" if failed else 0)
+    sys.exit(f"{failed} models failed" if failed else 0)
 
 
 if __name__ == "__main__":

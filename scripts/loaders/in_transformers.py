@@ -48,15 +48,15 @@ def check_replaced_layers(model: Any, config: dict[str, Any], expected: set[str]
     assert replaced == expected, f"on a GPU it would misread {sorted(replaced ^ expected)[0]}"
 
 
-def check_copy(original: Path, dequantized: Path) -> set[str]:
+def check_copy(original: dict[str, Any], copy: Any) -> set[str]:
     """Asserts that a dequantized copy is near the original. Gives the weights that have changed."""
-    before, after = (load(it, dtype=torch.float32).state_dict() for it in [original, dequantized])
-    moved = {name: distance(after[name], weight) for name, weight in before.items()}
+    weights = copy.state_dict()
+    moved = {name: distance(weights[name], it.to(weights[name])) for name, it in original.items()}
     assert max(moved.values()) < 0.2, f"{max(moved, key=moved.__getitem__)} is far from the original"
     return {name for name in moved if moved[name] > 0}
 
 
-def check(original: Path, converted: Path, dequantized: Path) -> None:
+def check(original: dict[str, Any], converted: Path, dequantized: Path) -> None:
     """Asserts that a model has its dequantized copy's weights, and gives its output."""
     config = json.loads((converted / "config.json").read_text())["quantization_config"]
     model = load(converted)
@@ -69,10 +69,11 @@ def check(original: Path, converted: Path, dequantized: Path) -> None:
         if name in weights or weight.ndim < 3:
             assert distance(weights[name], weight) <= WEIGHT_ROUNDING, f"{name} differs"
     rounded = "input_activations" in json.dumps(config)
-    limit = OUTPUT_ROUNDING + rounded * ACTIVATION_ROUNDING
-    assert distance(actual, expected) <= limit, f"outputs differ by {distance(actual, expected):.3f}"
+    # Rounding can send a token to another expert, so the typical token is what counts.
+    typical = float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+    assert typical <= OUTPUT_ROUNDING + rounded * ACTIVATION_ROUNDING, f"outputs are {typical} apart"
 
     # The copy must itself be near the original, or both could be wrong alike.
-    changed = check_copy(original, dequantized)
+    changed = check_copy(original, copy)
     if config["quant_method"] == "fp8":
         check_replaced_layers(copy, config, changed)

@@ -14,8 +14,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
+
+EMPTY = torch.empty
 
 os.environ |= {"VLLM_LOGGING_LEVEL": "CRITICAL", "VLLM_NO_USAGE_STATS": "1", "VLLM_PLUGINS": ""}
 # With this, vLLM imports Triton though it finds no driver.
@@ -24,6 +27,7 @@ os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 for extension in "_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C":
     sys.modules[f"vllm.{extension}"] = types.ModuleType("no kernels")
 
+import humming.device  # noqa: E402
 import vllm.platforms  # noqa: E402
 from vllm.platforms.cuda import NonNvmlCudaPlatform  # noqa: E402
 from vllm.platforms.interface import DeviceCapability  # noqa: E402
@@ -55,6 +59,11 @@ torch.ops._C.cutlass_scaled_mm_supports_fp4 = lambda _: False
 find_op = torch._ops._OpNamespace.__getattr__
 
 
+def quantize_to_fp8(output: Any, values: Any, scale: Any, _: object) -> None:
+    """The one kernel that loading needs, to bring joined layers to one scale."""
+    output.copy_((values.float() / scale).clamp(-448, 448))
+
+
 def find_or_invent_op(space: Any, name: str) -> Any:
     try:
         return find_op(space, name)
@@ -72,8 +81,10 @@ from vllm.model_executor.models import registry  # noqa: E402
 from vllm.utils.torch_utils import set_default_torch_dtype  # noqa: E402
 
 torch._ops._OpNamespace.__getattr__ = find_or_invent_op
-# A parameter that is never loaded then holds the same in every model.
-torch.empty = torch.zeros
+humming.device.DeviceInfo._get_value = constant(
+    types.SimpleNamespace(sm_version=90, sm_major=9, sm_minor=0, sm_count=132, name="NVIDIA H100")
+)
+torch.ops._C.static_scaled_fp8_quant = quantize_to_fp8
 registry._run_in_subprocess = lambda function: function()
 
 
@@ -96,6 +107,8 @@ def loaded(folder: Path) -> Iterator[Any]:
             distributed.init_distributed_environment(1, 0, meeting, 0, "gloo")
         distributed.destroy_model_parallel()
         distributed.initialize_model_parallel()
-        model = utils.initialize_model(config)
+        # A parameter that is never loaded then holds the same in every model.
+        with patch("torch.empty", lambda *sizes, **more: EMPTY(*sizes, **more).zero_()):
+            model = utils.initialize_model(config)
         get_model_loader(config.load_config).load_weights(model, config.model_config)
         yield model

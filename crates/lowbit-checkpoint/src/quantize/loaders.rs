@@ -77,6 +77,11 @@ fn transformers(model: &Architecture, plan: &Plan) -> Result<(), Objection> {
         let stacked = plan.left.iter().any(|(entry, _)| entry.shape.len() == 3);
         return (!stacked).then_some(()).ok_or("transformers needs these experts quantized".into());
     }
+    // It passes experts through the decoder of the first scheme, and FP4's cannot take floats.
+    let has_plain_experts = left(model, plan).any(|(_, linear)| linear.is_expert());
+    if has_plain_experts && plan.layers.iter().any(|layer| layer.scheme.element().bits() < 8) {
+        return Err("transformers raises on unquantized experts beside FP6 or FP4 layers".into());
+    }
     for layer in experts(plan) {
         let scales = layer.scheme.scale_shape(&layer.source.shape);
         let what = match (layer.scheme.element().bits(), layer.scheme.scale_dtype()) {
