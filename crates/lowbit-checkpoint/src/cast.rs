@@ -1,7 +1,7 @@
 //! Casting every float tensor of a checkpoint.
 
+use crate::container::Planned;
 use crate::entry::stored_type;
-use crate::header::Planned;
 use crate::piece::PIECE;
 use crate::rewrite::{Conversion, Sink, rewrite};
 use crate::{Checkpoint, Entry, Error, Output, Result, Sizes};

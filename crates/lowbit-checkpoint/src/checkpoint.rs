@@ -1,26 +1,16 @@
 //! Opening a file or a model folder.
 
 use crate::config::{Config, read_json};
-use crate::entry::Record;
-use crate::header::{self, Metadata};
-use crate::{Entry, Error, Result, gguf};
-use memmap2::Mmap;
+use crate::container::Shard;
+use crate::container::gguf::split;
+use crate::{Entry, Error, GgufValue, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 
 const INDEX_ENDING: &str = ".safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
-
-/// One mapped file of tensors.
-pub(crate) struct Shard {
-    pub path: PathBuf,
-    pub metadata: Metadata,
-    map: Mmap,
-    records: Vec<Record>,
-}
 
 /// The file that says which shard holds each tensor.
 #[derive(Deserialize)]
@@ -32,46 +22,17 @@ pub(crate) struct Index {
     pub rest: Map<String, Value>,
 }
 
-/// A safetensors file, a GGUF file, or a model folder of safetensors files.
+/// A safetensors file, a GGUF file with its other parts, or a model folder of safetensors files.
 pub struct Checkpoint {
     path: PathBuf,
     pub(crate) is_folder: bool,
     pub(crate) shards: Vec<Shard>,
     pub(crate) index: Option<Index>,
     pub(crate) config: Config,
+    /// For a model's file that is opened without its folder, that folder's config. It is not written.
+    folders_config: Option<Config>,
     /// Each tensor's shard, and its place there.
     places: BTreeMap<String, (usize, usize)>,
-}
-
-/// Opens a regular file. Opening a pipe would wait for a writer.
-pub(crate) fn open_file(path: &Path) -> Result<File> {
-    let failed = Error::io("read", path);
-    if !std::fs::metadata(path).map_err(&failed)?.is_file() {
-        return Err(failed(std::io::Error::other("it is not a regular file")));
-    }
-    File::open(path).map_err(&failed)
-}
-
-impl Shard {
-    fn open(path: PathBuf) -> Result<Self> {
-        // SAFETY: the map is only read, and `Checkpoint::open` says that files must not change.
-        let map = unsafe { Mmap::map(&open_file(&path)?) }.map_err(Error::io("read", &path))?;
-        let (records, metadata) = if map.starts_with(gguf::MAGIC) {
-            gguf::read(&map).map_err(|reason| Error::damaged("GGUF file", &path, reason))?
-        } else {
-            header::read(&path, &map)?
-        };
-        Ok(Self { path, metadata, map, records })
-    }
-
-    fn entry(&self, place: usize) -> Entry<'_> {
-        let Record { name, shape, stored, bytes } = &self.records[place];
-        Entry { name, shape, path: &self.path, stored: *stored, bytes: &self.map[bytes.clone()] }
-    }
-
-    pub(crate) fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
-        (0..self.records.len()).map(|place| self.entry(place))
-    }
 }
 
 impl Index {
@@ -139,14 +100,31 @@ fn is_numbered(name: &str) -> bool {
     name.contains("-of-0") && !name.contains("-of-00001")
 }
 
+/// The config beside a file that is named as a model's weights. It may be all that tells their
+/// layout from another with the same names and shapes.
+fn folders_config(file: &Path) -> Option<Config> {
+    let stem = file.file_name()?.to_str()?.strip_suffix(".safetensors")?;
+    let is_the_models =
+        ["model", "diffusion_pytorch_model"].contains(&stem) || stem.contains("-of-0");
+    Config::read(file.parent().filter(|_| is_the_models)?).ok()
+}
+
 impl Checkpoint {
-    /// Maps a checkpoint's files, which must not change while it is open. A file is read on its own,
-    /// without any config that lies beside it.
+    /// Maps a checkpoint's files, which must not change while it is open. Any part of a split GGUF
+    /// model opens all of them. A file that is named as a model's weights, such as
+    /// `model.safetensors`, is read as the config beside it says.
+    ///
+    /// # Errors
+    /// If a file is missing or damaged, or if a folder does not hold one model.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let (path, is_folder) = (path.as_ref().to_owned(), path.as_ref().is_dir());
-        let (index, paths) = if is_folder { list(&path)? } else { (None, [path.clone()].into()) };
-        let config = if is_folder { Config::read(&path)? } else { Config::default() };
-        let shards = paths.into_iter().map(Shard::open).collect::<Result<Vec<_>>>()?;
+        let (index, config, shards) = if is_folder {
+            let ((index, paths), config) = (list(&path)?, Config::read(&path)?);
+            (index, config, paths.into_iter().map(Shard::open).collect::<Result<_>>()?)
+        } else {
+            (None, Config::default(), split::all_parts(Shard::open(path.clone())?)?)
+        };
+        let folders_config = if is_folder { None } else { folders_config(&path) };
 
         let mut places = BTreeMap::new();
         for (number, shard) in shards.iter().enumerate() {
@@ -161,12 +139,23 @@ impl Checkpoint {
             let problem = "is missing, though the index lists it";
             return Err(Error::tensor(&path.join(shard), name, problem));
         }
-        Ok(Self { path, is_folder, shards, index, config, places })
+        Ok(Self { path, is_folder, shards, index, config, folders_config, places })
     }
 
     /// Where it is.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The metadata of a GGUF file, in the file's order and types. Of a split model it is the first
+    /// part's, which holds the model's own. It is `None` for safetensors.
+    pub fn gguf_metadata(&self) -> Option<&[(String, GgufValue)]> {
+        self.shards.first()?.gguf.as_deref()
+    }
+
+    /// The config that says how to read the tensors.
+    pub(crate) fn describing_config(&self) -> &Config {
+        self.folders_config.as_ref().unwrap_or(&self.config)
     }
 
     /// The tensors as they are stored, in the order of their data. [`Checkpoint::contents`] joins

@@ -1,7 +1,6 @@
 //! What a model folder's config says about quantization, and the config that replaces it.
 
-use crate::blocks::Tile;
-use crate::checkpoint::open_file;
+use crate::container::open_file;
 use crate::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -14,6 +13,10 @@ pub(crate) const CONFIG: &str = "config.json";
 /// Where older ModelOpt exports describe themselves.
 pub(crate) const MODELOPT_CONFIG: &str = "hf_quant_config.json";
 const KEYS: [&str; 2] = ["quantization_config", "compression_config"];
+/// MLX's settings. Older models have them only here, and newer ones under the usual key too.
+const MLX_KEY: &str = "quantization";
+/// Settings of MLX and DeepSeek V4 that lie outside the others, and are as false of an output.
+const STRAY_KEYS: [&str; 2] = ["quantize_activations", "expert_dtype"];
 /// Where a model with several towers may keep those keys.
 const NESTED: &str = "text_config";
 const MAX_JSON_BYTES: u64 = 128 << 20;
@@ -71,21 +74,18 @@ pub(crate) struct Config {
     quantization: Option<(PathBuf, Value)>,
 }
 
-/// What a config tells a reader that the tensors cannot.
-#[derive(Default)]
-pub(crate) struct Declared {
-    /// Whether the model is said to be quantized.
-    pub quantized: bool,
-    /// The rows and columns of its blocks.
-    pub tiles: Vec<Tile>,
-}
-
 fn take_quantization(members: &mut Members) -> Option<Value> {
-    let found = KEYS.map(|key| serde_json::from_str(members.remove(key)?.get()).ok());
+    let mut take = |key: &str| serde_json::from_str::<Value>(members.remove(key)?.get()).ok();
+    let says_something =
+        |value: &Value| !value.is_null() && value.as_object().is_none_or(|it| !it.is_empty());
+    let mut found = KEYS.map(&mut take).into_iter().flatten().find(says_something);
+    // Other models use this key for settings of their own.
+    let mlx = members.get(MLX_KEY).and_then(|raw| serde_json::from_str(raw.get()).ok());
+    if let Some(mlx) = mlx.filter(Config::is_mlxs) {
+        members.remove(MLX_KEY);
+        found = found.or(Some(mlx));
+    }
     found
-        .into_iter()
-        .flatten()
-        .find(|value: &Value| !value.is_null() && value.as_object().is_none_or(|it| !it.is_empty()))
 }
 
 impl Config {
@@ -102,6 +102,9 @@ impl Config {
                 *raw = to_raw_value(&nested).expect("JSON is serializable");
                 found = found.or(Some(inner));
             }
+            if found.is_some() {
+                members.retain(|key, _| !STRAY_KEYS.contains(&key.as_str()));
+            }
             config.quantization = found.map(|value| (path, value));
         }
         if config.quantization.is_none() && other.symlink_metadata().is_ok() {
@@ -117,20 +120,16 @@ impl Config {
         self.quantization.as_ref().map(|(_, value)| value)
     }
 
-    /// Whether lowbit wrote it. Other writers of these two layouts give a version, or name the modules
-    /// that they leave in another way.
-    pub(crate) fn is_lowbits(&self) -> bool {
-        self.quantization().is_some_and(|it| match it["quant_method"].as_str() {
-            Some("compressed-tensors") => {
-                it["version"].is_null() && it["config_groups"]["group_0"]["format"].is_string()
-            }
-            Some("fp8") => {
-                it["fmt"].is_string()
-                    && it["modules_to_not_convert"].is_array()
-                    && it.as_object().is_some_and(|it| it.len() == 5)
-            }
-            _ => false,
-        })
+    /// The same, and the file that says it.
+    pub(crate) fn quantization_and_path(&self) -> Option<(&Path, &Value)> {
+        self.quantization.as_ref().map(|(path, value)| (path.as_path(), value))
+    }
+
+    /// Whether these settings are MLX's, which name no method.
+    pub(crate) fn is_mlxs(settings: &Value) -> bool {
+        let sized = settings["bits"].is_number() && settings["group_size"].is_number();
+        let modes = ["affine", "mxfp4", "mxfp8", "nvfp4"];
+        sized || modes.iter().any(|&mode| settings["mode"] == mode)
     }
 
     /// A member of `config.json`, or null.
@@ -141,48 +140,6 @@ impl Config {
 
     pub(crate) fn exists(&self) -> bool {
         self.members.is_some()
-    }
-
-    /// Refuses methods that are not floating point, whose tensors could pass for ours.
-    pub(crate) fn declared(&self) -> Result<Declared> {
-        let Some((path, config)) = &self.quantization else { return Ok(Declared::default()) };
-        let refuse = |what: String| {
-            Err(Error::unsupported(path, format!("names {what}, which lowbit does not read")))
-        };
-        // Editors and scripts write 128 as 128.0 and as "128" too.
-        let size = |value: &Value| {
-            let size = value.as_f64().or_else(|| value.as_str()?.parse().ok())?;
-            (size >= 1.0 && size.fract() == 0.0).then_some(size as usize)
-        };
-        let tile = |value: &Value| size(&value[0]).zip(size(&value[1]));
-        let method = config["quant_method"].as_str().map(str::to_lowercase);
-        let algorithm = config["quant_algo"].as_str();
-        let mut tiles = Vec::from_iter(tile(&config["weight_block_size"]));
-        match method.as_deref().or(algorithm.map(|_| "modelopt")) {
-            Some("fp8" | "fbgemm_fp8" | "mxfp4" | "lowbit") => {}
-            Some("modelopt" | "modelopt_fp4") => {
-                // AWQ and SmoothQuant fold a scale of the activations into the weights.
-                let foreign = |name: &&str| name.contains("INT") || name.contains("AWQ");
-                if let Some(name) = algorithm.filter(foreign) {
-                    return refuse(format!("the algorithm {name:?}"));
-                }
-            }
-            Some("compressed-tensors" | "compressed_tensors") => {
-                let groups = config["config_groups"].as_object().into_iter().flatten();
-                for weights in groups.map(|(_, group)| &group["weights"]) {
-                    if weights["type"] == "int" || weights["symmetric"] == false {
-                        return refuse("integer or asymmetric weights".into());
-                    }
-                    tiles.extend(tile(&weights["block_structure"]));
-                    tiles.extend(size(&weights["group_size"]).map(|cols| (1, cols)));
-                }
-                if config["transform_config"].as_object().is_some_and(|all| !all.is_empty()) {
-                    return refuse("transforms of the weights".into());
-                }
-            }
-            _ => return refuse(format!("the quantization method {}", config["quant_method"])),
-        }
-        Ok(Declared { quantized: true, tiles })
     }
 
     /// The text of `config.json` with these members set, if there is that file.

@@ -1,14 +1,19 @@
 //! Turning a checkpoint's quantized tensors back into plain ones.
 
+use crate::container::Planned;
 use crate::entry::stored_type;
-use crate::header::Planned;
-use crate::piece::Piece;
+use crate::piece::{PIECE, Piece, matrices};
 use crate::rewrite::{Conversion, Sink, rewrite};
 use crate::{Checkpoint, Entry, Error, Output, Result, Sizes, Weight};
 use lowbit::{DType, Device};
 
-/// Writes `input` with each quantized tensor as f32, f16 or bf16, under its original name. Gives
-/// the number of those tensors.
+/// Writes `input` with each quantized tensor as f32, f16 or bf16, under its original name, and gives
+/// the number of those tensors. One that is [`Weight::transposed`] gets its axes back in the model's
+/// order. [`Checkpoint::calibration_scales`] are left out.
+///
+/// # Errors
+/// If `input` holds no quantized tensor or one that lowbit cannot read, or if `output` cannot be
+/// written.
 pub fn dequantize(
     input: &Checkpoint,
     output: Output,
@@ -16,7 +21,11 @@ pub fn dequantize(
     dtype: DType,
 ) -> Result<(usize, Sizes)> {
     let contents = input.contents()?;
-    if contents.weights.is_empty() {
+    let integers = contents.plain.iter().copied().filter(Entry::is_q8_0).map(Source::Q8_0);
+    let sources = contents.weights.iter().map(Source::Weight).chain(integers);
+    let conversions: Vec<_> =
+        sources.map(|source| Dequantizing { source, device, dtype }).collect();
+    if conversions.is_empty() {
         return Err(match contents.plain.iter().find(|entry| entry.is_narrow()) {
             Some(entry) => {
                 entry.error("has no scale, nor has any other; cast converts such tensors")
@@ -24,13 +33,18 @@ pub fn dequantize(
             None => Error::unsupported(input.path(), "holds no quantized tensor that lowbit reads"),
         });
     }
-    let conversions: Vec<_> =
-        contents.weights.iter().map(|weight| Dequantizing { weight, device, dtype }).collect();
-    Ok((conversions.len(), rewrite(input, output, &conversions, &[], &[])?.1))
+    let removed = input.calibration_among(&contents);
+    Ok((conversions.len(), rewrite(input, output, &conversions, &removed, &[])?.1))
+}
+
+#[derive(Clone, Copy)]
+enum Source<'a> {
+    Weight(&'a Weight<'a>),
+    Q8_0(Entry<'a>),
 }
 
 struct Dequantizing<'a> {
-    weight: &'a Weight<'a>,
+    source: Source<'a>,
     device: &'a Device,
     dtype: DType,
 }
@@ -39,19 +53,79 @@ impl Conversion for Dequantizing<'_> {
     type Report = ();
 
     fn inputs(&self) -> Vec<Entry<'_>> {
-        self.weight.entries()
+        match self.source {
+            Source::Weight(weight) => weight.entries(),
+            Source::Q8_0(entry) => vec![entry],
+        }
     }
 
     fn outputs(&self) -> Vec<Planned> {
-        let Weight { name, shape, .. } = self.weight.clone();
-        vec![Planned { name, dtype: stored_type(self.dtype), shape }]
+        let (name, mut shape, transposed) = match self.source {
+            Source::Weight(weight) => (&*weight.name, weight.shape.clone(), weight.transposed),
+            Source::Q8_0(entry) => (entry.name, entry.shape.to_vec(), false),
+        };
+        if let ([.., n, k], true) = (&mut shape[..], transposed) {
+            std::mem::swap(n, k);
+        }
+        vec![Planned { name: name.to_owned(), dtype: stored_type(self.dtype), shape }]
     }
 
     fn run(&self, sink: &Sink) -> Result<()> {
-        let Self { weight, device, dtype } = *self;
+        match self.source {
+            Source::Weight(weight) if weight.transposed => self.write_transposed(weight, sink),
+            Source::Weight(weight) => self.write(weight, sink),
+            Source::Q8_0(entry) => (0..entry.len()).step_by(PIECE).try_for_each(|start| {
+                let range = start..entry.len().min(start + PIECE);
+                let values = entry.load_range(&Device::host(), range, self.dtype)?;
+                sink.write_values(entry.name, start, &values.cast(self.dtype)?)
+            }),
+        }
+    }
+}
+
+impl Dequantizing<'_> {
+    fn write(&self, weight: &Weight, sink: &Sink) -> Result<()> {
         Piece::all(&weight.shape, [weight.scheme]).iter().try_for_each(|piece| {
-            let values = weight.load_piece(&piece.device(device), piece)?.dequantize(dtype)?;
-            sink.write_values(&weight.name, piece.values().start, &values)
+            let quantized = weight.load_piece(&piece.device(self.device), piece)?;
+            sink.write_values(
+                &weight.name,
+                piece.values().start,
+                &quantized.dequantize(self.dtype)?,
+            )
         })
+    }
+
+    fn write_transposed(&self, weight: &Weight, sink: &Sink) -> Result<()> {
+        let ([count, n, k], size) = (matrices(&weight.shape), self.dtype.bits() as usize / 8);
+        let (host, mut transposed) = (Device::host(), Vec::new());
+        for matrix in 0..count {
+            for cols in weight.column_runs() {
+                let bytes = 4 * n as u64 * cols.len().next_multiple_of(64) as u64;
+                let fits = bytes <= self.device.info().max_buffer_bytes;
+                let device = if fits { self.device } else { &host };
+                let values = weight.load_columns(device, matrix, &cols)?.dequantize(self.dtype)?;
+                values.with_bytes(|bytes| match size {
+                    2 => transpose::<2>(bytes, n, &mut transposed),
+                    _ => transpose::<4>(bytes, n, &mut transposed),
+                })?;
+                sink.write(&weight.name, (matrix * k + cols.start) * n * size, &transposed)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Transposes a matrix that has so many `rows`, of values of `SIZE` bytes.
+fn transpose<const SIZE: usize>(bytes: &[u8], rows: usize, transposed: &mut Vec<u8>) {
+    /// Going down only this many rows at a time keeps their cache lines for the next columns.
+    const TILE_ROWS: usize = 32;
+    transposed.resize(bytes.len(), 0);
+    let (values, out) = (bytes.as_chunks::<SIZE>().0, transposed.as_chunks_mut::<SIZE>().0);
+    let cols = values.len() / rows;
+    for (number, tile) in values.chunks(TILE_ROWS * cols).enumerate() {
+        for (col, out_row) in out.chunks_exact_mut(rows).enumerate() {
+            let slots = out_row[number * TILE_ROWS..].iter_mut();
+            slots.zip(tile[col..].iter().step_by(cols)).for_each(|(slot, value)| *slot = *value);
+        }
     }
 }

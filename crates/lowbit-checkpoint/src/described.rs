@@ -129,10 +129,10 @@ pub(crate) fn read(checkpoint: &Checkpoint) -> Result<Vec<Weight<'_>>> {
             // Version 1 has no such field, and holds gpt-oss's experts as their blocks did.
             let from_blocks = version == 1
                 && description.shape.len() == 3
-                && checkpoint.config.get("model_type") == "gpt_oss";
+                && checkpoint.describing_config().get("model_type") == "gpt_oss";
             let (shape, transposed) = (description.shape, description.transposed || from_blocks);
-            weights
-                .push(Weight { name, shape, scheme, transposed, codes, scales, global }.checked()?);
+            let weight = Weight { transposed, global, ..Weight::new(codes, shape, scheme, scales) };
+            weights.push(weight.checked()?);
         }
     }
     Ok(weights)

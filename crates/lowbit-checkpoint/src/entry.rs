@@ -1,6 +1,6 @@
 //! One tensor as a file stores it.
 
-use crate::gguf::GgufType;
+use crate::container::gguf::{GgufType, decode_q8_0};
 use crate::{Error, Result};
 use lowbit::formats::narrow_to_odd;
 use lowbit::{DType, Device, Tensor};
@@ -83,13 +83,14 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// The type that it loads as, if lowbit has one. F64 loads as f32.
+    /// The type that it loads as, if lowbit has one. F64 and GGUF's Q8_0 load as f32.
     pub fn dtype(&self) -> Option<DType> {
         let found = TYPES.iter().find(|pair| Stored::Plain(pair.0) == self.stored);
-        found.map(|pair| pair.1).or(self.is(Dtype::F64).then_some(DType::F32))
+        let as_f32 = self.is(Dtype::F64) || self.is_q8_0();
+        found.map(|pair| pair.1).or(as_f32.then_some(DType::F32))
     }
 
-    /// Whether it holds floats.
+    /// Whether it loads as floats.
     pub fn is_float(&self) -> bool {
         self.dtype().and_then(DType::format).is_some()
     }
@@ -101,6 +102,10 @@ impl<'a> Entry<'a> {
 
     pub(crate) fn is(&self, dtype: Dtype) -> bool {
         self.stored == Stored::Plain(dtype)
+    }
+
+    pub(crate) fn is_q8_0(&self) -> bool {
+        self.stored == Stored::Gguf(GgufType::Q8_0)
     }
 
     /// Copies it to a device.
@@ -122,12 +127,14 @@ impl<'a> Entry<'a> {
             let doubles = self.bytes_of(&range, 64).as_chunks().0.iter();
             let values: Vec<_> = doubles.map(|&value| narrow(f64::from_le_bytes(value))).collect();
             device.tensor(&values, [range.len()])?
+        } else if self.is_q8_0() {
+            device.tensor(&decode_q8_0(self.bytes, range.clone()), [range.len()])?
         } else {
             device.tensor_from_bytes(self.bytes_of(&range, dtype.bits()), dtype, [range.len()])?
         })
     }
 
-    /// The bytes of a range of values, each so many bits wide.
+    /// The bytes of a range of values, each so many bits wide. Q8_0 has no such width.
     pub(crate) fn bytes_of(&self, range: &Range<usize>, bits: u32) -> &'a [u8] {
         &self.bytes[range.start * bits as usize / 8..(range.end * bits as usize).div_ceil(8)]
     }

@@ -1,9 +1,9 @@
 //! The layouts that are written: what each can hold, its tensors and its config.
 
-use crate::blocks::even_rival;
+use crate::container::Planned;
 use crate::described::{self, SCALES, global_ending};
 use crate::entry::stored_type;
-use crate::header::Planned;
+use crate::read::blocks::even_rival;
 use lowbit::{Block, DType, Global, Scale, Scheme};
 use safetensors::Dtype;
 use serde_json::{Value, json};

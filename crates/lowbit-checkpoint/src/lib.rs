@@ -4,29 +4,28 @@
 //! maps and converted in pieces, so it need not fit in memory or in one device buffer. An output
 //! appears whole or not at all.
 
-mod blocks;
 mod calibration;
 mod cast;
 mod checkpoint;
 mod config;
+mod container;
 mod dequantize;
 mod described;
 mod entry;
 mod error;
 mod folder;
-mod gguf;
-mod header;
 mod layout;
 mod output;
 mod piece;
 mod quantize;
-mod recognise;
+mod read;
 mod rewrite;
 mod select;
 mod weight;
 
 pub use cast::{CastReport, cast};
 pub use checkpoint::Checkpoint;
+pub use container::gguf::GgufValue;
 pub use dequantize::dequantize;
 pub use entry::Entry;
 pub use error::{Error, Result};

@@ -5,7 +5,7 @@ mod layer;
 
 use crate::calibration::{self, Removed};
 use crate::piece::matrices;
-use crate::recognise::is_unknown_companion;
+use crate::read::is_unknown_companion;
 use crate::rewrite::rewrite;
 use crate::select::{Patterns, is_layer};
 use crate::{Checkpoint, Contents, Entry, Error, Layout, Output, Result, Sizes};

@@ -1,13 +1,15 @@
 //! Writing a checkpoint anew, with some of its tensors converted and everything else carried along.
 
-use crate::checkpoint::{Shard, open_file};
 use crate::config::{CONFIG, json_text};
+use crate::container::gguf::split;
+use crate::container::{Planned, Shard, open_file, safetensors};
 use crate::described::{self, Description};
 use crate::entry::{Stored, stored_type};
-use crate::header::{self, Planned};
 use crate::output::Staging;
+use crate::piece::PIECE;
+use crate::read::markers;
 use crate::{Checkpoint, Entry, Error, Output, Result};
-use lowbit::Tensor;
+use lowbit::{DType, Device, Tensor};
 use rayon::prelude::*;
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -87,27 +89,31 @@ struct ShardPlan<'a, C> {
 }
 
 impl<'a, C: Conversion> ShardPlan<'a, C> {
-    fn new(shard: &'a Shard, all: &'a [C], replaced: &HashSet<&str>) -> Result<Self> {
-        let conversions: Vec<_> =
-            all.iter().filter(|it| it.inputs()[0].path == shard.path).collect();
-        let copies: Vec<_> =
-            shard.entries().filter(|entry| !replaced.contains(entry.name)).collect();
-        let copied = |entry: &Entry| match entry.stored {
-            Stored::Plain(dtype) => {
-                Ok(Planned { name: entry.name.to_owned(), dtype, shape: entry.shape.to_vec() })
-            }
-            Stored::Gguf(_) => Err(entry.unreadable()),
+    /// The file takes its name and metadata from the first of `parts`, and its tensors from them all.
+    fn new(parts: &'a [Shard], all: &'a [C], replaced: &HashSet<&str>) -> Result<Self> {
+        let shard = &parts[0];
+        let is_here = |path: &Path| parts.iter().any(|part| part.path == path);
+        let conversions: Vec<_> = all.iter().filter(|it| is_here(it.inputs()[0].path)).collect();
+        let entries = parts.iter().flat_map(Shard::entries);
+        let copies: Vec<_> = entries.filter(|entry| !replaced.contains(entry.name)).collect();
+        let copied = |entry: &Entry| {
+            let dtype = match entry.stored {
+                Stored::Plain(dtype) => dtype,
+                Stored::Gguf(_) if entry.is_q8_0() => stored_type(DType::F32),
+                Stored::Gguf(_) => return Err(entry.unreadable()),
+            };
+            Ok(Planned { name: entry.name.to_owned(), dtype, shape: entry.shape.to_vec() })
         };
         let mut tensors = copies.iter().map(copied).collect::<Result<Vec<_>>>()?;
         tensors.extend(conversions.iter().flat_map(|conversion| conversion.outputs()));
         // Widest first, so that every tensor stays aligned to its own type.
         tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.bitsize()));
 
-        let mut metadata = shard.metadata.clone();
-        if let Some(entries) = &mut metadata
-            && entries.remove(described::KEY).is_some()
-        {
-            metadata.take_if(|entries| entries.is_empty());
+        let mut metadata = shard.text_metadata();
+        for key in markers::METADATA {
+            if metadata.as_mut().is_some_and(|entries| entries.remove(key).is_some()) {
+                metadata.take_if(|entries| entries.is_empty());
+            }
         }
         let describe = |it: &&C| Some((it.outputs().swap_remove(0).name, it.description()?));
         let descriptions: BTreeMap<_, _> = conversions.iter().filter_map(describe).collect();
@@ -115,7 +121,7 @@ impl<'a, C: Conversion> ShardPlan<'a, C> {
             let text = described::write(descriptions);
             metadata.get_or_insert_default().insert(described::KEY.into(), text);
         }
-        let header = header::write(&shard.path, &tensors, metadata)?;
+        let header = safetensors::write(&shard.path, &tensors, metadata)?;
         Ok(Self { shard, conversions, copies, tensors, header })
     }
 
@@ -132,15 +138,24 @@ impl<'a, C: Conversion> ShardPlan<'a, C> {
         let sink = Sink { file: Mutex::new(file), path, starts: starts.collect(), written };
         let jobs = self.copies.len() + self.conversions.len();
         let reports = in_lanes(jobs, |job| match self.copies.get(job) {
-            Some(Entry { name, bytes, .. }) => {
-                let mut chunks = bytes.chunks(COPY_BYTES).enumerate();
-                chunks.try_for_each(|(i, chunk)| sink.write(name, i * COPY_BYTES, chunk))?;
-                Ok(None)
-            }
+            Some(entry) => copy(entry, &sink).map(|()| None),
             None => self.conversions[job - self.copies.len()].run(&sink).map(Some),
         })?;
         Ok(reports.into_iter().flatten().collect())
     }
+}
+
+/// Carries a tensor along. Safetensors has no Q8_0, so that becomes f32, which holds it exactly.
+fn copy(entry: &Entry, sink: &Sink) -> Result<()> {
+    if entry.is_q8_0() {
+        return (0..entry.len()).step_by(PIECE).try_for_each(|start| {
+            let range = start..entry.len().min(start + PIECE);
+            let values = entry.load_range(&Device::host(), range, DType::F32)?;
+            sink.write_values(entry.name, start, &values)
+        });
+    }
+    let mut chunks = entry.bytes.chunks(COPY_BYTES).enumerate();
+    chunks.try_for_each(|(i, chunk)| sink.write(entry.name, i * COPY_BYTES, chunk))
 }
 
 /// Runs jobs a few at a time, until one fails. Results come in no fixed order.
@@ -153,22 +168,20 @@ fn in_lanes<T: Send>(jobs: usize, run: impl Fn(usize) -> Result<T> + Sync) -> Re
     (0..rayon::current_num_threads().min(MAX_LANES)).into_par_iter().flat_map_iter(lane).collect()
 }
 
-/// Refuses one part of a model that is split over several GGUF files.
+/// Refuses a safetensors file that was made from one part of a split GGUF model.
 fn check_whole(input: &Checkpoint) -> Result<()> {
-    let mut metadata = input.shards.iter().flat_map(|shard| &shard.metadata);
-    match metadata.find_map(|all| all.get("split.count")?.parse::<usize>().ok()) {
+    match input.shards.iter().find_map(|it| it.metadata_entry(split::COUNT)?.parse::<u64>().ok()) {
         Some(parts @ 2..) => {
-            let problem = format!(
-                "is one of the {parts} parts of a model; join them with `llama-gguf-split --merge`"
-            );
+            let problem =
+                format!("is one of the {parts} parts of a model; convert the GGUF files instead");
             Err(Error::unsupported(input.path(), problem))
         }
         _ => Ok(()),
     }
 }
 
-/// Writes `input` with these conversions made, less the `removed` tensors, and with these
-/// `settings` in its config in place of what that said about quantization.
+/// Writes `input` with these conversions made, less the `removed` tensors and the markers of its
+/// layout, and with these `settings` in its config in place of what that said about quantization.
 pub(crate) fn rewrite<C: Conversion>(
     input: &Checkpoint,
     output: Output,
@@ -178,9 +191,13 @@ pub(crate) fn rewrite<C: Conversion>(
 ) -> Result<(Vec<C::Report>, Sizes)> {
     check_whole(input)?;
     let replaced = conversions.iter().flat_map(C::inputs).map(|entry| entry.name);
-    let replaced = replaced.chain(removed.iter().map(|entry| entry.name)).collect();
-    let plan = |shard| ShardPlan::new(shard, conversions, &replaced);
-    let plans = input.shards.iter().map(plan).collect::<Result<Vec<_>>>()?;
+    let marks = input.entries().filter(|entry| input.is_marker(entry));
+    let dropped = removed.iter().copied().chain(marks).map(|entry| entry.name);
+    let replaced = replaced.chain(dropped).collect();
+    // A folder keeps its shards, and the parts of a split GGUF model become one file.
+    let files = input.shards.chunks(if input.is_folder { 1 } else { input.shards.len() });
+    let plan = |parts| ShardPlan::new(parts, conversions, &replaced);
+    let plans = files.map(plan).collect::<Result<Vec<_>>>()?;
     let (mut places, mut output_bytes) = (BTreeMap::new(), 0);
     for (shard, tensor) in plans.iter().flat_map(|it| std::iter::repeat(it.shard).zip(&it.tensors))
     {
@@ -238,7 +255,8 @@ pub(crate) fn rewrite<C: Conversion>(
 /// Writes one tensor as a safetensors file, which must not overlap any of `inputs`.
 pub fn save(name: &str, tensor: &Tensor, output: Output, inputs: &[&Checkpoint]) -> Result<()> {
     let (dtype, shape) = (stored_type(tensor.dtype()), tensor.shape().to_vec());
-    let header = header::write(output.path, &[Planned { name: name.into(), dtype, shape }], None)?;
+    let header =
+        safetensors::write(output.path, &[Planned { name: name.into(), dtype, shape }], None)?;
     let shards = inputs.iter().flat_map(|input| &input.shards).map(|shard| shard.path.as_path());
     let inputs: Vec<_> = inputs.iter().map(|input| input.path()).chain(shards).collect();
     let (staging, bytes) = (Staging::new(output, None, &inputs)?, tensor.to_bytes()?);

@@ -1,11 +1,16 @@
 //! A quantized tensor of a checkpoint, and loading it.
 
+mod columns;
+mod storage;
+
 use crate::entry::Stored;
 use crate::piece::{Piece, matrices};
 use crate::{Entry, Error, Result};
-use lowbit::{DType, Device, Quantized, Scheme};
+use lowbit::{DType, Device, Quantized, Scheme, Tensor};
 use std::ops::Range;
 use std::path::Path;
+
+pub(crate) use storage::Storage;
 
 /// Codes and scales of a checkpoint that belong together.
 #[derive(Clone)]
@@ -24,6 +29,7 @@ pub struct Weight<'a> {
     pub(crate) scales: Option<Entry<'a>>,
     /// One whole-tensor scale, or one for each matrix.
     pub(crate) global: Option<Entry<'a>>,
+    pub(crate) storage: Storage,
 }
 
 /// A checkpoint's tensors, with codes joined to their scales.
@@ -50,12 +56,23 @@ impl<'a> Contents<'a> {
 }
 
 impl<'a> Weight<'a> {
+    /// A weight that is named as its codes are, has no global scale, and is stored in the usual way.
+    pub(crate) fn new(
+        codes: Entry<'a>,
+        shape: Vec<usize>,
+        scheme: Scheme,
+        scales: Option<Entry<'a>>,
+    ) -> Self {
+        let (name, storage) = (codes.name.to_owned(), Storage::default());
+        Self { name, shape, scheme, transposed: false, codes, scales, global: None, storage }
+    }
+
     /// The bytes that its codes and scales take in the files.
     pub fn size_bytes(&self) -> usize {
         self.entries().iter().map(Entry::size_bytes).sum()
     }
 
-    /// Copies its codes and scales to a device, as they are.
+    /// Copies its codes and scales to a device. None is decoded or rounded.
     pub fn load(&self, device: &Device) -> Result<Quantized> {
         if let Some(global) = self.global.filter(|global| global.len() > 1) {
             return Err(global.error("has a scale for each matrix, and one tensor takes only one"));
@@ -70,6 +87,7 @@ impl<'a> Weight<'a> {
         self.assemble(device, &piece.shape(), piece.values(), scales, piece.matrix)
     }
 
+    /// `values` and `scales` are ranges of the whole tensor's, in row-major order.
     fn assemble(
         &self,
         device: &Device,
@@ -86,26 +104,45 @@ impl<'a> Weight<'a> {
                 let (codes, scales) = kind.split(blocks);
                 (load_codes(&codes)?, device.tensor(&scales, [scales.len()])?)
             }
-            (_, Some(entry)) => (
-                load_codes(self.codes.bytes_of(&values, element.bits()))?,
-                entry.load_range(device, scales, DType::F32)?,
-            ),
+            (_, Some(entry)) => {
+                let bytes = self.codes.bytes_of(&values, element.bits());
+                let swapped = self.storage.high_nibble_first.then(|| storage::swap_nibbles(bytes));
+                (
+                    load_codes(swapped.as_deref().unwrap_or(bytes))?,
+                    self.load_scales(device, entry, scales)?,
+                )
+            }
             (_, None) => return Err(self.codes.error("has no scales")),
         };
         let scales = match scales.dtype() {
+            DType::U8 if self.storage.exponent_bytes => scales.view(DType::E8M0)?,
             DType::U8 => scales.view(scheme.scale_dtype())?,
             _ => scales,
         };
-        let global = match (self.global, scheme.global()) {
-            (Some(entry), _) => {
-                let index = matrix % entry.len();
-                Some(entry.load_range(device, index..index + 1, DType::F32)?)
-            }
-            (None, Some(_)) => Some(device.tensor(&[1.0f32], [1])?),
-            (None, None) => None,
-        };
         let scales = scales.reshape(scheme.scale_shape(shape))?;
+        let global = scheme.global().map(|_| self.load_global(device, matrix)).transpose()?;
         Ok(Quantized::from_parts(scheme, &codes, &scales, global.as_ref())?)
+    }
+
+    fn load_scales(&self, device: &Device, entry: Entry, range: Range<usize>) -> Result<Tensor> {
+        if !self.storage.tiled_scales {
+            return entry.load_range(device, range, DType::F32);
+        }
+        let across = self.scheme.scale_shape(&self.shape)[1];
+        let bytes = storage::untile(entry.bytes, range.start / across..range.end / across, across);
+        Ok(device.tensor(&bytes, [bytes.len()])?)
+    }
+
+    /// A matrix's global scale, which is one where the file has none.
+    fn load_global(&self, device: &Device, matrix: usize) -> Result<Tensor> {
+        let Some(entry) = self.global else { return Ok(device.tensor(&[1.0f32], [1])?) };
+        let index = matrix % entry.len();
+        if !self.storage.global_is_amax {
+            return entry.load_range(device, index..index + 1, DType::F32);
+        }
+        let amax = entry.load_range(&Device::host(), index..index + 1, DType::F32)?;
+        let amax = amax.cast(DType::F32)?.to_vec::<f32>()?[0];
+        Ok(device.tensor(&[amax / storage::NVFP4_RANGE], [1])?)
     }
 
     /// The stored tensors that it is made of, codes first.
@@ -130,12 +167,20 @@ impl<'a> Weight<'a> {
         if count > 1 && !(n * k * bits).is_multiple_of(8) {
             return Err(codes.error("has matrices that do not start on a byte"));
         }
-        let needed = scheme.scale_shape(shape);
+        let mut needed = scheme.scale_shape(shape);
+        let tiled = self.storage.tiled_scales;
+        if let (&[rows, cols], true) = (&needed[..], tiled) {
+            needed = storage::tiled_shape(rows, cols);
+        }
         let is_scale = |entry: &Entry| entry.is_float() && entry.size_bytes() >= entry.len();
-        let is_byte =
-            |entry: &Entry| entry.dtype() == Some(DType::U8) && scheme.scale_dtype() != DType::F32;
+        let takes_bytes = scheme.scale_dtype() != DType::F32 || self.storage.exponent_bytes;
         if let Some(scales) = self.scales {
-            if !is_scale(&scales) && !is_byte(&scales) {
+            let usable = match scales.dtype() {
+                Some(DType::U8) => takes_bytes,
+                dtype if tiled => dtype == Some(scheme.scale_dtype()),
+                _ => is_scale(&scales) && !scales.is_q8_0(),
+            };
+            if !usable {
                 return Err(scales.error(format!("is {}, which is no scale", scales.type_name())));
             } else if significant(scales.shape) != significant(&needed) {
                 let found = scales.shape;

@@ -27,6 +27,7 @@ pub fn run(options: &Options) -> Result {
         .destination
         .write(|output| lowbit_checkpoint::dequantize(&input, output, &device, dtype))?;
     let left_out = left_out(&input)?;
+    let removed: Vec<_> = input.calibration_scales()?.iter().map(|it| it.name).collect();
     if options.common.json {
         return print_json(&serde_json::json!({
             "device": device.to_string(),
@@ -34,10 +35,17 @@ pub fn run(options: &Options) -> Result {
             "converted": count,
             "input_bytes": input_bytes,
             "output_bytes": output_bytes,
+            "removed": removed,
             "left_out": left_out,
         }));
     }
     let (before, after) = (size(input_bytes), size(output_bytes));
     print(format!("Dequantized {count} tensors to {dtype} on {device}: {before} to {after}"))?;
+    if let Some(first) = removed.first() {
+        print(format!(
+            "Removed the scales of activations and the key-value cache, such as {first:?} (tensors: {})",
+            removed.len()
+        ))?;
+    }
     show_left_out(&left_out)
 }

@@ -1,8 +1,8 @@
 //! Quantizing or transcoding one tensor, a piece at a time.
 
 use super::joined::Group;
+use crate::container::Planned;
 use crate::described::Description;
-use crate::header::Planned;
 use crate::piece::{Piece, matrices};
 use crate::rewrite::{Conversion, Sink};
 use crate::{Entry, Layout, Result, Weight};

@@ -77,11 +77,12 @@ fn a_truncated_file_names_the_tensor_that_is_cut() {
 #[test]
 fn no_mix_of_names_types_and_shapes_makes_a_reader_panic() {
     let (scratch, mut random) = (Scratch::new(), lowbit_conformance::Random::new(6));
-    let types = [("U8", 1), ("F8_E4M3", 1), ("F8_E8M0", 1), ("F32", 4), ("I32", 4)];
+    let types =
+        [("U8", 1), ("F8_E4M3", 1), ("F8_E8M0", 1), ("F32", 4), ("I32", 4), ("U32", 4), ("I8", 1)];
     let names = [
         &["a.weight", "a.weight_packed", "a.weight_blocks"][..],
-        &["a.weight_scale", "a.weight_scale_inv", "a.weight_scales"],
-        &["a.weight_scale_2", "a.weight_global_scale", "b", "c"],
+        &["a.weight_scale", "a.weight_scale_inv", "a.weight_scales", "a.scale", "a.scales"],
+        &["a.weight_scale_2", "a.weight_global_scale", "a.global_scale", "b", "c", "scaled_fp8"],
     ];
     let mut opened = 0;
     for _ in 0..20_000 {
@@ -95,8 +96,14 @@ fn no_mix_of_names_types_and_shapes_makes_a_reader_panic() {
             let name = names[i][random.below(names[i].len())];
             (name, dtype, shape, vec![0x38; size * shape.iter().product::<usize>()])
         };
-        let path = scratch.put("in", safetensors(&[0, 1, 2].map(tensor)));
+        let path = scratch.put("in", {
+            let tensors = [0, 1, 2].map(tensor);
+            let format = ["nvfp4", "mxfp8", "float8_e4m3fn"].get(random.below(12));
+            let marks = format.map(|it| json!({"layers": {"a": {"format": it}}}).to_string());
+            let metadata = marks.map_or(json!({}), |it| json!({"_quantization_metadata": it}));
+            safetensors_with(metadata, &tensors)
+        });
         opened += usize::from(values(&path, "a.weight").is_ok());
     }
-    assert!(opened > 50, "{opened} opened");
+    assert!(opened > 20, "{opened} opened");
 }

@@ -151,12 +151,7 @@ fn part_of_a_model_is_refused() {
 fn a_companion_that_could_change_a_weight_stops_the_read() -> Result<()> {
     let scratch = Scratch::new();
     let read = |beside: &[&str]| values(&scratch.put("in", safetensors(&fp8(beside))), "a.weight");
-    for name in [
-        "a.pre_quant_scale",
-        "a.input_quantizer._pre_quant_scale",
-        "a.weight_zero_point",
-        "a.comfy_quant",
-    ] {
+    for name in ["a.pre_quant_scale", "a.input_quantizer._pre_quant_scale", "a.weight_zero_point"] {
         assert_refused(read(&[name]), &[name, "cannot apply"]);
     }
     assert_eq!(
@@ -169,9 +164,6 @@ fn a_companion_that_could_change_a_weight_stops_the_read() -> Result<()> {
         ])?,
         [2.0; 256]
     );
-    let comfy =
-        scratch.put("comfy", safetensors_with(json!({"_quantization_metadata": "{}"}), &fp8(&[])));
-    assert_refused(values(&comfy, "a.weight"), &["ComfyUI"]);
 
     // Beside a plain weight it is an ordinary parameter, and what we write of it must open.
     let plain = scratch.put(

@@ -1,9 +1,13 @@
 //! Checkpoints, laid out by hand and read and written through the public API.
 
+mod comfy;
+mod companions;
 mod damage;
 mod folders;
 mod gguf;
+mod producers;
 mod reading;
+mod transposed;
 mod writing;
 
 use lowbit::{DType, Device};
@@ -76,6 +80,12 @@ fn values(path: &Path, name: &str) -> Result<Vec<f32>> {
     let pieces = Checkpoint::open(scratch.path("out"))?.entry(name)?.load(&host)?;
     assert!(whole.shape() == pieces.shape() && whole.to_bytes()? == pieces.to_bytes()?);
     Ok(whole.to_vec()?)
+}
+
+/// Writes `input` as f32, and gives the number of tensors that were quantized.
+fn dequantize(input: &Path, output: &Path) -> Result<usize> {
+    let (input, host) = (Checkpoint::open(input)?, Device::host());
+    Ok(lowbit_checkpoint::dequantize(&input, Output::new(output), &host, DType::F32)?.0)
 }
 
 #[track_caller]

@@ -5,13 +5,13 @@ use super::*;
 /// E4M3's 1.5 and 448, and two E2M1 codes: 0.5 in the low nibble and -6 in the high.
 const ONE_AND_A_HALF: u8 = 0x3C;
 const TOP: u8 = 0x7E;
-const PAIR: u8 = 0xF1;
+pub const PAIR: u8 = 0xF1;
 
-fn bare(tensors: &[Stored], name: &str) -> Result<Vec<f32>> {
+pub fn bare(tensors: &[Stored], name: &str) -> Result<Vec<f32>> {
     values(&Scratch::new().put("in", safetensors(tensors)), name)
 }
 
-fn fp8<'a>(shape: &'a [usize]) -> Stored<'a> {
+pub fn fp8<'a>(shape: &'a [usize]) -> Stored<'a> {
     ("a.weight", "F8_E4M3", shape, vec![ONE_AND_A_HALF; shape.iter().product()])
 }
 

@@ -1,12 +1,14 @@
-//! GGUF files: their header, and the blocks of their two FP4 types.
+//! The header of a GGUF file.
+
+mod blocks;
+pub(crate) mod split;
+mod value;
 
 use crate::entry::{Record, Stored};
-use crate::header::Metadata;
-use lowbit::Scheme;
 use safetensors::Dtype;
-use serde_json::{Value, json};
-use std::collections::BTreeMap;
-use std::fmt;
+
+pub(crate) use blocks::{GgufType, decode_q8_0};
+pub use value::GgufValue;
 
 pub(crate) const MAGIC: &[u8] = b"GGUF";
 /// Bounds the memory that a header can ask for.
@@ -16,71 +18,18 @@ const MAX_NESTING: usize = 8;
 
 type Parsed<T> = Result<T, String>;
 
-/// A type that safetensors lacks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum GgufType {
-    Mxfp4,
-    Nvfp4,
-    /// One of the integer quantizations, which lowbit does not decode.
-    Other(u32),
-}
+/// A file's metadata, in order.
+type Pairs = Vec<(String, GgufValue)>;
 
-impl fmt::Display for GgufType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Mxfp4 => f.write_str("MXFP4"),
-            Self::Nvfp4 => f.write_str("NVFP4"),
-            Self::Other(number) => write!(f, "GGUF type {number}"),
-        }
-    }
-}
-
-impl GgufType {
-    pub(crate) fn scheme(self) -> Option<Scheme> {
-        match self {
-            Self::Mxfp4 => Some(Scheme::MXFP4),
-            Self::Nvfp4 => Some(Scheme::NVFP4),
-            Self::Other(_) => None,
-        }
-    }
-
-    /// The values of a block, and the scale bytes that open it.
-    fn block(self) -> (usize, usize) {
-        if self == Self::Nvfp4 { (64, 4) } else { (32, 1) }
-    }
-
-    /// The bytes of whole blocks of so many values.
-    pub(crate) fn size(self, len: usize) -> usize {
-        let (values, scales) = self.block();
-        len / values * (scales + values / 2)
-    }
-
-    /// Splits whole blocks into codes, with the even one in the low nibble, and scales.
-    pub(crate) fn split(self, blocks: &[u8]) -> (Vec<u8>, Vec<u8>) {
-        let (values, count) = self.block();
-        let (mut codes, mut scales) = (Vec::with_capacity(blocks.len()), Vec::new());
-        for block in blocks.chunks_exact(count + values / 2) {
-            scales.extend(block[..count].iter().map(|&scale| match (self, scale) {
-                // These scales have no sign, and their NaN code means zero.
-                (Self::Nvfp4, 0x7F) => 0,
-                (Self::Nvfp4, _) => scale & 0x7F,
-                _ => scale,
-            }));
-            // Under each scale, low nibbles hold the first half of the values.
-            for run in block[count..].chunks_exact(values / count / 2) {
-                let pairs = run.as_chunks::<2>().0;
-                codes.extend(pairs.iter().map(|[even, odd]| even & 0xF | odd << 4));
-                codes.extend(pairs.iter().map(|[even, odd]| even >> 4 | odd & 0xF0));
-            }
-        }
-        (codes, scales)
-    }
+fn find<'a>(pairs: &'a Pairs, key: &str) -> Option<&'a GgufValue> {
+    pairs.iter().find(|pair| pair.0 == key).map(|pair| &pair.1)
 }
 
 fn stored(number: u32) -> Stored {
     Stored::Plain(match number {
         0 => Dtype::F32,
         1 => Dtype::F16,
+        8 => return Stored::Gguf(GgufType::Q8_0),
         24 => Dtype::I8,
         25 => Dtype::I16,
         26 => Dtype::I32,
@@ -121,29 +70,28 @@ impl<'a> Reader<'a> {
         str::from_utf8(bytes).map_err(|_| "its header has text that is not UTF-8".into())
     }
 
-    fn value(&mut self, kind: u32, depth: usize) -> Parsed<Value> {
+    fn value(&mut self, kind: u32, depth: usize) -> Parsed<GgufValue> {
         let too_many = || format!("its metadata has over {MAX_VALUES} values");
         self.values_left = self.values_left.checked_sub(1).ok_or_else(too_many)?;
-        // JSON has no infinity or NaN.
-        let float = |x: f64| if x.is_finite() { json!(x) } else { json!(x.to_string()) };
         Ok(match kind {
-            0 => json!(u8::from_le_bytes(self.take()?)),
-            1 => json!(i8::from_le_bytes(self.take()?)),
-            2 => json!(u16::from_le_bytes(self.take()?)),
-            3 => json!(i16::from_le_bytes(self.take()?)),
-            4 => json!(self.word()?),
-            5 => json!(i32::from_le_bytes(self.take()?)),
-            6 => float(f32::from_le_bytes(self.take()?).into()),
-            7 => json!(self.take()? != [0]),
-            8 => json!(self.text()?),
+            0 => GgufValue::U8(u8::from_le_bytes(self.take()?)),
+            1 => GgufValue::I8(i8::from_le_bytes(self.take()?)),
+            2 => GgufValue::U16(u16::from_le_bytes(self.take()?)),
+            3 => GgufValue::I16(i16::from_le_bytes(self.take()?)),
+            4 => GgufValue::U32(self.word()?),
+            5 => GgufValue::I32(i32::from_le_bytes(self.take()?)),
+            6 => GgufValue::F32(f32::from_le_bytes(self.take()?)),
+            7 => GgufValue::Bool(self.take()? != [0]),
+            8 => GgufValue::String(self.text()?.to_owned()),
             9 if depth < MAX_NESTING => {
-                let (kind, count) = (self.word()?, self.size()?);
-                (0..count).map(|_| self.value(kind, depth + 1)).collect::<Parsed<_>>()?
+                let (element_type, count) = (self.word()?, self.size()?);
+                let values = (0..count).map(|_| self.value(element_type, depth + 1));
+                GgufValue::Array { element_type, values: values.collect::<Parsed<_>>()? }
             }
             9 => return Err(format!("its metadata has arrays over {MAX_NESTING} deep")),
-            10 => json!(u64::from_le_bytes(self.take()?)),
-            11 => json!(i64::from_le_bytes(self.take()?)),
-            12 => float(f64::from_le_bytes(self.take()?)),
+            10 => GgufValue::U64(u64::from_le_bytes(self.take()?)),
+            11 => GgufValue::I64(i64::from_le_bytes(self.take()?)),
+            12 => GgufValue::F64(f64::from_le_bytes(self.take()?)),
             _ => return Err(format!("its metadata has a value of the unknown type {kind}")),
         })
     }
@@ -166,7 +114,7 @@ impl<'a> Reader<'a> {
         let size = match stored {
             Stored::Plain(dtype) => len * dtype.bitsize() / 8,
             Stored::Gguf(GgufType::Other(_)) => 0,
-            Stored::Gguf(kind) if shape.last().is_some_and(|k| k % kind.block().0 == 0) => {
+            Stored::Gguf(kind) if shape.last().is_some_and(|k| k % kind.block_len() == 0) => {
                 kind.size(len)
             }
             Stored::Gguf(_) => return Err(fault("not whole blocks")),
@@ -175,8 +123,8 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Reads a header, and checks it against the file's size. Metadata that is not text becomes JSON.
-pub(crate) fn read(bytes: &[u8]) -> Parsed<(Vec<Record>, Metadata)> {
+/// Reads a header, and checks it against the file's size.
+pub(crate) fn read(bytes: &[u8]) -> Parsed<(Vec<Record>, Pairs)> {
     let mut reader = Reader { rest: bytes, values_left: MAX_VALUES };
     let (_magic, version) = (reader.word()?, reader.word()?);
     if !(2..=3).contains(&version) {
@@ -186,18 +134,14 @@ pub(crate) fn read(bytes: &[u8]) -> Parsed<(Vec<Record>, Metadata)> {
     if tensors > MAX_TENSORS {
         return Err(format!("it claims {tensors} tensors, and the limit is {MAX_TENSORS}"));
     }
-    let mut metadata = BTreeMap::new();
+    let mut metadata = Pairs::new();
     for _ in 0..pairs {
         let (key, kind) = (reader.text()?, reader.word()?);
-        let text = match reader.value(kind, 0)? {
-            Value::String(text) => text,
-            other => other.to_string(),
-        };
-        metadata.insert(key.to_owned(), text);
+        metadata.push((key.to_owned(), reader.value(kind, 0)?));
     }
     let mut records = (0..tensors).map(|_| reader.record()).collect::<Parsed<Vec<_>>>()?;
-    let alignment = metadata.get("general.alignment").map_or(Ok(32), |text| text.parse::<u32>());
-    let alignment = alignment.ok().filter(|size| size.is_power_of_two());
+    let alignment = find(&metadata, "general.alignment").map_or(Some(32), GgufValue::as_u64);
+    let alignment = alignment.filter(|&size| size.is_power_of_two() && size <= u32::MAX.into());
     let alignment = alignment.ok_or("its alignment is not a power of two")? as usize;
     let data = (bytes.len() - reader.rest.len()).next_multiple_of(alignment);
 
@@ -222,5 +166,5 @@ pub(crate) fn read(bytes: &[u8]) -> Parsed<(Vec<Record>, Metadata)> {
         }
         next = record.bytes.start;
     }
-    Ok((records, Some(metadata)))
+    Ok((records, metadata))
 }

@@ -113,3 +113,18 @@ pub(crate) fn write(path: &Path, tensors: &[Planned], metadata: Metadata) -> Res
     }
     Ok([&(text.len() as u64).to_le_bytes()[..], &text].concat())
 }
+
+/// Whether a valid file has the habits of lowbit's writer: a padded header with no spaces, each
+/// tensor's `data_offsets` before its `dtype`, and the widest types first. The `safetensors` library
+/// starts each tensor with its `dtype`.
+pub(crate) fn is_in_lowbits_style(bytes: &[u8], records: &[Record]) -> bool {
+    const OPENING: &[u8] = br#"":{"data_offsets":["#;
+    let start = records.first().map_or(0, |record| record.bytes.start);
+    let width = |record: &Record| match record.stored {
+        Stored::Plain(dtype) if !record.bytes.is_empty() => Some(dtype.bitsize()),
+        _ => None,
+    };
+    start.is_multiple_of(LENGTH_BYTES)
+        && records.iter().filter_map(width).is_sorted_by(|a, b| a >= b)
+        && bytes[..start].windows(OPENING.len()).any(|text| text == OPENING)
+}

@@ -28,12 +28,19 @@ pub(crate) fn even_rival(n: usize, k: usize, tile: Tile) -> Option<Tile> {
 
 /// The block that gives a tensor of this shape these scales. `declared` are the config's blocks.
 pub(crate) fn infer(shape: &[usize], scales: &Entry, declared: &[Tile]) -> Result<Block> {
-    let ([_, n, k], found) = (matrices(shape), significant(scales.shape));
+    // ModelOpt keeps the axes that it reduced over: `[rows, 1, columns, 1]`.
+    let (grid, keeps_axes) = match scales.shape {
+        [leading @ .., down, 1, across, 1] if scales.shape.len() == shape.len() + 2 => {
+            ([leading, &[*down, *across]].concat(), true)
+        }
+        grid => (grid.to_vec(), false),
+    };
+    let ([_, n, k], found) = (matrices(shape), significant(&grid));
     let leading = &shape[..shape.len().saturating_sub(2)];
     let fits = |&(rows, cols): &Tile| {
         let last = [n.div_ceil(rows), k.div_ceil(cols)];
-        match scales.shape {
-            [.., down, across] if [*down, *across] != last => false,
+        match grid[..] {
+            [.., down, across] if [down, across] != last => false,
             _ => significant(&[leading, &last].concat()) == found,
         }
     };
@@ -46,7 +53,7 @@ pub(crate) fn infer(shape: &[usize], scales: &Entry, declared: &[Tile]) -> Resul
     let usual: &[Tile] = match () {
         () if scales.is(Dtype::F8_E4M3) => &[(1, 16)],
         () if scales.size_bytes() == scales.len() => &[(1, 32), (128, 128)],
-        () if scales.name.ends_with("_inv") => &[(128, 128)],
+        () if scales.name.ends_with("_inv") || keeps_axes => &[(128, 128)],
         () => &[],
     };
     let named: BTreeSet<_> = declared.iter().copied().filter(fits).collect();
