@@ -75,15 +75,17 @@ pub(crate) struct Config {
 }
 
 fn take_quantization(members: &mut Members) -> Option<Value> {
-    let mut take = |key: &str| serde_json::from_str::<Value>(members.remove(key)?.get()).ok();
+    let take = |key: &str| serde_json::from_str::<Value>(members.remove(key)?.get()).ok();
     let says_something =
         |value: &Value| !value.is_null() && value.as_object().is_none_or(|it| !it.is_empty());
-    let mut found = KEYS.map(&mut take).into_iter().flatten().find(says_something);
+    let mut found = KEYS.map(take).into_iter().flatten().find(says_something);
     // Other models use this key for settings of their own.
-    let mlx = members.get(MLX_KEY).and_then(|raw| serde_json::from_str(raw.get()).ok());
-    if let Some(mlx) = mlx.filter(Config::is_mlxs) {
+    let mlx = members.get(MLX_KEY).and_then(|raw| serde_json::from_str::<Value>(raw.get()).ok());
+    if let Some(mut mlx) = mlx.filter(|it| it["bits"].is_number() && it["group_size"].is_number()) {
         members.remove(MLX_KEY);
-        found = found.or(Some(mlx));
+        // MLX names no method.
+        mlx["quant_method"] = "mlx".into();
+        found = found.filter(|it| it["quant_method"].is_string()).or(Some(mlx));
     }
     found
 }
@@ -123,13 +125,6 @@ impl Config {
     /// The same, and the file that says it.
     pub(crate) fn quantization_and_path(&self) -> Option<(&Path, &Value)> {
         self.quantization.as_ref().map(|(path, value)| (path.as_path(), value))
-    }
-
-    /// Whether these settings are MLX's, which name no method.
-    pub(crate) fn is_mlxs(settings: &Value) -> bool {
-        let sized = settings["bits"].is_number() && settings["group_size"].is_number();
-        let modes = ["affine", "mxfp4", "mxfp8", "nvfp4"];
-        sized || modes.iter().any(|&mode| settings["mode"] == mode)
     }
 
     /// A member of `config.json`, or null.

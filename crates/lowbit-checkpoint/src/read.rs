@@ -59,11 +59,14 @@ impl Checkpoint {
         let plain: Vec<_> = others().filter(|entry| !taken.contains(entry.name)).collect();
         companions::check(self, &weights[described..], &plain)?;
 
-        // lowbit's layout and ComfyUI's list their quantized tensors. In the others, nothing tells a
-        // lost scale from codes that never had one.
-        let listed = described > 0 || reader.comfy.any();
-        let expects_scales = !listed && (reader.declared.quantized || !weights.is_empty());
-        plain.iter().try_for_each(|entry| unscaled::check(self, entry, expects_scales))?;
+        // lowbit's layout lists every quantized tensor, so the rest are as they were given to it.
+        if described == 0 {
+            // ComfyUI takes unmarked FP8 at face value. In the other layouts, nothing tells a lost
+            // scale from codes that never had one.
+            let quantized = reader.declared.quantized || !weights.is_empty();
+            let expects_scales = quantized && !reader.comfy.any();
+            plain.iter().try_for_each(|entry| unscaled::check(self, entry, expects_scales))?;
+        }
         weights.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Contents { weights, plain, path: self.path() })
     }

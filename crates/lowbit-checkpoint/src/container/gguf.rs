@@ -21,7 +21,7 @@ type Parsed<T> = Result<T, String>;
 /// A file's metadata, in order.
 type Pairs = Vec<(String, GgufValue)>;
 
-fn find<'a>(pairs: &'a Pairs, key: &str) -> Option<&'a GgufValue> {
+fn find<'a>(pairs: &'a [(String, GgufValue)], key: &str) -> Option<&'a GgufValue> {
     pairs.iter().find(|pair| pair.0 == key).map(|pair| &pair.1)
 }
 

@@ -39,6 +39,7 @@ const METHODS: [(&[&str], Declare); 7] = [
     (&["mlx"], mlx),
 ];
 
+const MLX_MODES: [&str; 4] = ["affine", "mxfp4", "mxfp8", "nvfp4"];
 pub(super) const MX_TILE: Tile = (1, 32);
 
 /// Editors and scripts write 128 as 128.0 and as "128" too.
@@ -64,7 +65,7 @@ impl Config {
         let method = match config["quant_method"].as_str() {
             Some(method) => method.to_lowercase(),
             None if config["quant_algo"].is_string() => "modelopt".into(),
-            None if Self::is_mlxs(config) => "mlx".into(),
+            None if MLX_MODES.iter().any(|&mode| config["mode"] == mode) => "mlx".into(),
             None => String::new(),
         };
         let tiles = Vec::from_iter(tile(&config["weight_block_size"]));

@@ -39,7 +39,7 @@ pub(super) fn is_single_file_export(shard: &Shard) -> bool {
 /// Scales that are whole tiles have the same shape either way.
 pub(super) fn check_single_file(reader: &Reader, weight: &Weight) -> Result<()> {
     let whole_tiles = weight.scales.is_some_and(
-        |scales| matches!(scales.shape, [rows, cols] if rows % 128 == 0 && cols % 4 == 0),
+        |scales| matches!(scales.shape, [rows, cols] if rows.is_multiple_of(128) && cols.is_multiple_of(4)),
     );
     let mut shards = reader.checkpoint.shards.iter().filter(|it| it.path == weight.codes.path);
     if weight.global.is_some() && whole_tiles && shards.any(is_single_file_export) {

@@ -25,6 +25,14 @@ pub(super) fn declare(config: &Value, declared: &mut Declared) -> Outcome {
 }
 
 fn declare_weights(spec: &Value, declared: &mut Declared) -> Outcome {
+    // NVFP4 is FP4 with a second stage that quantizes its scales. Its tensors are as ModelOpt's.
+    if let Some([codes, scales]) = spec.as_array().map(Vec::as_slice)
+        && codes["dtype"] == "fp4"
+        && scales["dtype"] == "fp8_e4m3"
+        && scales["is_scale_quant"] == true
+    {
+        return declare_weights(codes, declared);
+    }
     match spec["dtype"].as_str() {
         Some("fp8_e4m3" | "fp8_e5m2" | "fp4" | "bfloat16" | "float16") => {}
         Some("fp6_e2m3") => declared.fp6.push(DType::E2M3),

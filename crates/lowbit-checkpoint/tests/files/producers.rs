@@ -70,7 +70,7 @@ fn mx_bytes(shape: &[usize], codes: Vec<u8>, exponent: u8) -> [Stored<'_>; 2] {
 }
 
 #[test]
-fn quark_has_mx_and_fp8() -> Result<()> {
+fn quark_has_mx_nvfp4_and_fp8() -> Result<()> {
     let fp4 = mx_bytes(&[1, 16], vec![PAIR; 16], 128);
     assert_eq!(in_model(quark_mx("fp4"), &fp4)?[..2], [1.0, -12.0]);
     assert_eq!(bare(&fp4, "a.weight")?[..2], [1.0, -12.0]);
@@ -80,6 +80,14 @@ fn quark_has_mx_and_fp8() -> Result<()> {
     assert_eq!(in_model(quark_mx("fp6_e2m3"), &fp6)?[..4], [2.0, 15.0, -2.0, 0.25]);
     assert_eq!(in_model(quark_mx("fp6_e3m2"), &fp6)?[..4], [1.0, 56.0, -1.0, 0.125]);
     assert_refused(bare(&fp6, "a.weight"), &["ambiguous", "E3M2"]);
+
+    let nvfp4: [Stored; 3] = [
+        ("a.weight", "U8", &[1, 8], vec![PAIR; 8]),
+        ("a.weight_scale", "F8_E4M3", &[1, 1], vec![0x3C]),
+        ("a.weight_scale_2", "F32", &[], singles(&[2.0])),
+    ];
+    let stages = json!([{"dtype": "fp4"}, {"dtype": "fp8_e4m3", "is_scale_quant": true}]);
+    assert_eq!(in_model(quark(stages), &nvfp4)?[..2], [1.5, -18.0]);
 
     let rows = [fp8(&[2, 2]), ("a.weight_scale", "F32", &[2], singles(&[2.0, 4.0]))];
     let mut mixed = quark_mx("fp4");
