@@ -11,7 +11,9 @@ and no GPU. Set TRACEBACKS=1 to see where a loader raised.
 """
 
 import argparse
+import contextlib
 import functools
+import io
 import json
 import os
 import re
@@ -25,6 +27,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import loguru
 import torch
 import transformers
 from loaders import in_transformers, in_vllm, models, table
@@ -62,7 +65,9 @@ def describe(error: Exception) -> str:
 
 def failure_of(check: Callable[[], object]) -> str | None:
     try:
-        check()
+        # The loaders draw progress bars.
+        with contextlib.redirect_stderr(io.StringIO()):
+            check()
     except Exception as error:
         return describe(error)
     return None
@@ -154,10 +159,11 @@ def main() -> None:
         return print(table.render([it for file in given.table for it in json.loads(file.read_text())]))
 
     warnings.simplefilter("ignore")
+    loguru.logger.remove()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    names = given.architectures or " ".join(re.findall(r'types: "(.*?)"', KNOWN.read_text(), re.S)).split()
+    names = given.architectures or " ".join(re.findall(r'types:\s*"(.*?)"', KNOWN.read_text(), re.S)).split()
     shard, shards = map(int, given.shard.split("/"))
     results, failed = [], 0
     for name in names[shard - 1 :: shards]:

@@ -102,13 +102,16 @@ def loaded(folder: Path) -> Iterator[Any]:
         use_tqdm_on_load=False,
     ).create_engine_config()
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
-        if not torch.distributed.is_initialized():
-            meeting = f"file://{tempfile.mktemp()}"
-            distributed.init_distributed_environment(1, 0, meeting, 0, "gloo")
-        distributed.destroy_model_parallel()
-        distributed.initialize_model_parallel()
-        # A parameter that is never loaded then holds the same in every model.
-        with patch("torch.empty", lambda *sizes, **more: EMPTY(*sizes, **more).zero_()):
-            model = utils.initialize_model(config)
-        get_model_loader(config.load_config).load_weights(model, config.model_config)
-        yield model
+        with tempfile.TemporaryDirectory() as meeting:
+            distributed.init_distributed_environment(1, 0, f"file://{meeting}/store", 0, "gloo")
+            try:
+                distributed.initialize_model_parallel()
+                # A parameter that is never loaded then holds the same in every model.
+                with patch("torch.empty", lambda *sizes, **more: EMPTY(*sizes, **more).zero_()):
+                    model = utils.initialize_model(config)
+                get_model_loader(config.load_config).load_weights(model, config.model_config)
+                yield model
+            finally:
+                # transformers takes another path while there is a process group.
+                distributed.destroy_model_parallel()
+                distributed.destroy_distributed_environment()

@@ -1,7 +1,7 @@
 //! What a quantized folder says of its activations and its key-value cache, when its weights are
 //! quantized anew. Each setting is kept if it is still true, and else removed with its tensors.
 
-use crate::{Checkpoint, Entry};
+use crate::{Checkpoint, Contents, Entry};
 use serde_json::Value;
 
 /// The last part of the name of a tensor that holds a calibrated scale.
@@ -43,17 +43,19 @@ fn take_the_same_activations(old: &Value, group: &Value) -> bool {
 /// Adds to the `new` config the settings of `input` that still hold, and gives the rest. With
 /// `keep_activations`, the same layers are quantized as before, and no other activations were asked for.
 pub(crate) fn carry_over<'a>(
-    input: &'a Checkpoint,
+    input: &Checkpoint,
+    contents: &Contents<'a>,
     new: &mut Value,
     keep_activations: bool,
 ) -> Removed<'a> {
     let (Some(old), mut removed) = (input.config.quantization(), Removed::default()) else {
         return Removed::default();
     };
-    let mut remove = |setting: &str, announced: bool, endings: &[&str]| {
-        let is_its =
-            |entry: &Entry| entry.name.rsplit('.').next().is_some_and(|it| endings.contains(&it));
-        let tensors: Vec<_> = input.entries().filter(is_its).collect();
+    let is_cache =
+        |entry: &Entry| entry.name.rsplit('.').next().is_some_and(|it| CACHE_TENSORS.contains(&it));
+    let (of_cache, of_activations) =
+        input.calibration_among(contents).into_iter().partition(is_cache);
+    let mut remove = |setting: &str, announced: bool, tensors: Vec<Entry<'a>>| {
         if announced || !tensors.is_empty() {
             removed
                 .settings
@@ -84,7 +86,7 @@ pub(crate) fn carry_over<'a>(
         // DeepSeek's layout always has dynamic activations.
         None if new["activation_scheme"].is_string()
             && new["activation_scheme"] == old["activation_scheme"] => {}
-        None => remove("activations", announced, ACTIVATION_TENSORS),
+        None => remove("activations", announced, of_activations),
     }
 
     // The cache does not depend on the weights, but each layout has its own way to describe it.
@@ -95,7 +97,7 @@ pub(crate) fn carry_over<'a>(
         remove(
             "the key-value cache",
             !cache.is_null() || old["kv_cache_quant_algo"].is_string(),
-            CACHE_TENSORS,
+            of_cache,
         );
     }
     removed

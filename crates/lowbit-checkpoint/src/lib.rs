@@ -5,23 +5,21 @@
 //! appears whole or not at all.
 
 mod architecture;
-mod blocks;
 mod calibration;
 mod cast;
 mod checkpoint;
 mod config;
+mod container;
 mod dequantize;
 mod described;
 mod entry;
 mod error;
 mod folder;
-mod gguf;
-mod header;
 mod layout;
 mod output;
 mod piece;
 mod quantize;
-mod recognise;
+mod read;
 mod rewrite;
 mod select;
 mod weight;
@@ -30,6 +28,7 @@ mod writer;
 pub use architecture::{Reason, is_layer};
 pub use cast::{CastReport, cast};
 pub use checkpoint::Checkpoint;
+pub use container::gguf::GgufValue;
 pub use dequantize::dequantize;
 pub use entry::Entry;
 pub use error::{Error, Result};

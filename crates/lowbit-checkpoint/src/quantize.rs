@@ -95,7 +95,7 @@ pub fn quantize(
     let mut config = settings::quantization_config(request, &plan);
     let same_layers = plan.layers.iter().all(|layer| layer.source.weight().is_some());
     let Removed { settings: removed, tensors } =
-        calibration::carry_over(input, &mut config, same_layers && !options.activations);
+        calibration::carry_over(input, &contents, &mut config, same_layers && !options.activations);
     let mut settings = vec![("quantization_config", config)];
     let mut notes = Vec::from_iter(activations_note(&plan, options));
     if runs_in.contains(&Loader::Transformers) && plan.needs_bf16() {

@@ -1,8 +1,8 @@
 //! Saving a program's own tensors as a checkpoint.
 
+use crate::container::{Planned, safetensors};
 use crate::described::{self, Description};
 use crate::entry::stored_type;
-use crate::header::{self, Planned};
 use crate::output::Staging;
 use crate::piece::matrices_start_on_bytes;
 use crate::{Error, Layout, Output, Result};
@@ -95,7 +95,7 @@ impl<'a> Writer<'a> {
             return Err(Error::tensor(path, &taken.name, "has been added already"));
         }
         // A header of these alone is refused for whatever the whole one would be.
-        header::write(path, &planned, None)?;
+        safetensors::write(path, &planned, None)?;
         // This writes over whatever an earlier call left when it failed.
         self.data.seek(SeekFrom::Start(self.bytes)).map_err(&failed)?;
         for tensor in tensors {
@@ -115,7 +115,7 @@ impl<'a> Writer<'a> {
         let Self { output, staging, mut data, bytes, tensors, descriptions, .. } = self;
         let described = (!descriptions.is_empty()).then(|| described::write(descriptions));
         let metadata = described.map(|text| [(described::KEY.to_owned(), text)].into());
-        let header = header::write(output.path, &tensors, metadata)?;
+        let header = safetensors::write(output.path, &tensors, metadata)?;
         staging.write(output.path, |file, path| {
             (file.write_all(&header).and_then(|()| data.rewind()))
                 .and_then(|()| std::io::copy(&mut data.take(bytes), file))

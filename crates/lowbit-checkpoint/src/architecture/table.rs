@@ -145,7 +145,17 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
             qwen3_next qwen3_5_text qwen3_5_moe_text qwen3_5 qwen3_5_moe",
         ..DECODER
     },
-    Architecture { types: "mixtral minimax_m2 phimoe", expert_parts: None, ..DECODER },
+    Architecture { types: "mixtral minimax_m2", expert_parts: None, ..DECODER },
+    Architecture {
+        types: "phimoe",
+        spellings: &[&[
+            ("block_sparse_moe", "mlp"),
+            ("w1", "gate_proj"),
+            ("w2", "down_proj"),
+            ("w3", "up_proj"),
+        ]],
+        ..OTHER
+    },
     Architecture {
         types: "gemma3 gemma4 llava paligemma mistral3 idefics3 qwen2_vl qwen2_5_vl qwen3_vl
             qwen3_vl_moe qwen2_audio gpt_neox persimmon granitemoe granitemoehybrid lfm2",

@@ -3,10 +3,10 @@
 pub(crate) mod config;
 
 use crate::architecture::Stack;
-use crate::blocks::even_rival;
+use crate::container::Planned;
 use crate::described::{self, SCALES, global_ending};
 use crate::entry::stored_type;
-use crate::header::Planned;
+use crate::read::blocks::even_rival;
 use lowbit::{Block, DType, Global, Scale, Scheme};
 use safetensors::Dtype;
 use std::fmt;

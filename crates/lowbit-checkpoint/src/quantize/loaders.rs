@@ -99,10 +99,17 @@ fn transformers(model: &Architecture, plan: &Plan) -> Result<(), Objection> {
 
 /// The side of the only blocks that vLLM has FP8 kernels for.
 const BLOCK: usize = 128;
+/// vLLM does not pad NVFP4 experts to this, the tile of their kernel before Blackwell.
+const MARLIN_TILE: usize = 64;
 
 fn vllm(model: &Architecture, plan: &Plan) -> Result<(), Objection> {
     for layer in &plan.layers {
         let (scheme, name) = (layer.scheme, &layer.source.name);
+        let tile = match () {
+            () if layer.spans_rows() => BLOCK,
+            () if scheme.global().is_some() => MARLIN_TILE,
+            () => 1,
+        };
         let is_tiled = matches!(scheme.block(), Block::Tile { .. });
         if is_tiled
             && scheme.scale_dtype() == DType::F32
@@ -111,12 +118,9 @@ fn vllm(model: &Architecture, plan: &Plan) -> Result<(), Objection> {
             return Err(format!("vllm has no kernel for {scheme}").into());
         } else if layer.linear == Some(Linear::HEAD) {
             return Err("vllm raises on a quantized output head".into());
-        } else if layer.is_expert()
-            && layer.spans_rows()
-            && layer.source.shape.iter().any(|it| it % BLOCK != 0)
-        {
+        } else if layer.is_expert() && layer.source.shape.iter().any(|it| it % tile != 0) {
             let cause = format!(
-                "vllm needs whole blocks in an expert, and {name:?} is {:?}",
+                "vllm needs an expert's sides to be multiples of {tile}, and {name:?} is {:?}",
                 layer.source.shape
             );
             return Err(Objection::from(cause).unless(EXPERTS));

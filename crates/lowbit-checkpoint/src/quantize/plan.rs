@@ -6,7 +6,7 @@ use super::layer::Layer;
 use super::loaders;
 use super::source::Source;
 use crate::architecture::{Architecture, Linear, Model, Reason, Stack};
-use crate::recognise::is_unknown_companion;
+use crate::read::is_unknown_companion;
 use crate::{Checkpoint, Entry, Layout, Loader, QuantizeOptions};
 use lowbit::{Block, DType, Device, Scheme};
 use std::collections::{BTreeSet, HashMap};

@@ -88,9 +88,11 @@ fn groups(plan: &Plan, known: Option<&Architecture>) -> Vec<Group> {
         let mut group = group.clone();
         for (key @ (parent, leaf), numbers) in members {
             let pattern = format!("{parent}.{leaf}");
-            for spelt in known.iter().flat_map(|it| it.spellings(pattern.trim_start_matches('.'))) {
-                group.targets.extend(regexes(&spelt, (!everywhere(key)).then_some(numbers)));
-            }
+            let spellings =
+                known.iter().flat_map(|it| it.spellings(pattern.trim_start_matches('.')));
+            let numbers = (!everywhere(key)).then_some(numbers);
+            let ends: Vec<_> = spellings.flat_map(|spelt| regexes(&spelt, numbers)).collect();
+            group.targets.push(format!(r"re:(.*\.)?({})$", ends.join("|")));
         }
         finished.push(group);
     }
@@ -99,9 +101,9 @@ fn groups(plan: &Plan, known: Option<&Architecture>) -> Vec<Group> {
     finished
 }
 
-/// Targets for the modules whose names end in `pattern`, with these numbers or else with any.
+/// Regular expressions for `pattern`, with these numbers or else with any.
 fn regexes(pattern: &str, numbers: Option<&BTreeSet<&[usize]>>) -> Vec<String> {
-    let regex = format!(r"re:(.*\.)?{}$", pattern.replace('.', r"\."));
+    let regex = pattern.replace('.', r"\.");
     let fill = |regex: String, number: &usize| regex.replacen('#', &number.to_string(), 1);
     let open = |regex: String| regex.replace('#', r"\d+");
     match numbers {
