@@ -37,6 +37,7 @@ KNOWN = Path(__file__).parent.parent / "crates/lowbit-checkpoint/src/architectur
 # These must run in both loaders by default. Llama's other scheme is not in vLLM.
 REQUIRED = {name: ["fp8-row"] for name in ["qwen3_moe", "mixtral", "bert", "whisper", "gemma3"]}
 REQUIRED |= {"llama": [it for it in SCHEMES if it != "fp8-group"], "gpt_oss": ["mxfp4"]}
+MIXED = "--scheme mxfp4 --scheme .1.=fp8-row"
 # Other options, of which lowbit may refuse any.
 OPTIONS = [
     "--scheme fp8-row --activations",
@@ -46,7 +47,7 @@ OPTIONS = [
     "--scheme mxfp6 --activations",
     "--scheme mxfp4 --activations",
     "--scheme fp8-block --layout deepseek",
-    "--scheme mxfp4 --scheme .1.=fp8-row",
+    MIXED,
     "--scheme fp8-row --scheme .experts.=mxfp4",
     "--scheme nvfp4 --scheme .experts.=fp8-row",
     "--scheme fp8-row --exclude .0.",
@@ -139,7 +140,7 @@ class Trial:
         required = REQUIRED.get(self.name, []) if self.variant == "whole" else []
         for loader in LOADERS:
             yield from (f"{it} is not for {loader}" for it in required if it not in self.runs[loader])
-        for options in OPTIONS if self.variant == "whole" else []:
+        for options in OPTIONS if self.variant == "whole" else [MIXED]:
             if (report := self.convert(options)) and report["layout"] != "lowbit":
                 yield from (f"{options}: {it}" for it in self.faults_of(report))
         if not self.why_not_in_vllm and "not know" in str(self.convert("--scheme fp8-row")):

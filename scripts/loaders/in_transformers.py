@@ -31,7 +31,13 @@ def load(folder: Path, **options: object) -> Any:
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def output(model: Any) -> Any:
-    return model(**inputs(model))[0].float()
+    given = inputs(model)
+    # Users call these first, and they reach an encoder without calling the whole model.
+    if model.config.is_encoder_decoder:
+        model.generate(given[model.main_input_name], max_new_tokens=1)
+    elif hasattr(model, "get_text_features"):
+        model.get_text_features(given["input_ids"])
+    return model(**given)[0].float()
 
 
 def distance(actual: Any, expected: Any) -> float:

@@ -74,12 +74,13 @@ SPECIAL: dict[str, dict[str, object]] = {
     "bamba": {**MAMBA, "attn_layer_indices": [1]},
     "beit": {"out_features": None, "out_indices": None},
     "convnext": {"hidden_sizes": [128, 256], "depths": [1, 1], "num_stages": 2},
-    "deepseek_v2": {**LATENT, "num_experts_per_tok": 2},
-    "deepseek_v3": LATENT,
+    "deepseek_v2": {**LATENT, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
+    "deepseek_v3": {**LATENT, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "glm4_moe": {"head_dim": 128},
     "falcon_h1": {**MAMBA, "mamba_d_head": 64},
-    "gemma4_text": {"per_layer_config": None},
+    "gemma4": {"vision_config": {"model_type": "gemma4_vision", "num_hidden_layers": 1, "position_embedding_size": 16}},
     "hunyuan_v1_dense": {"head_dim": 64},
-    "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid"},
+    "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
     "xlm-roberta": {"position_embedding_type": "absolute"},
     "ministral": {"head_dim": 64},
     "nemotron": {"head_dim": 64, "num_key_value_heads": 1},
@@ -114,13 +115,15 @@ def shrunk(config: Any, variant: Variant) -> dict[str, Any]:
     members: dict[str, Any] = config.to_dict()
     for size, names in variant.sizes():
         members |= {name: size for name in names.split() if type(members.get(name)) is int}
-    for name in [*DERIVED.split(), "stage_names", "out_features", "out_indices"]:
+    for name in [*DERIVED.split(), "per_layer_config", "stage_names", "out_features", "out_indices"]:
         members.pop(name, None)
     for name in config.sub_configs:
         if getattr(config, name, None) is not None:
             members[name] = shrunk(getattr(config, name), variant)
     if config.model_type == "lfm2":
         members |= dict.fromkeys(["conv_dim", "block_dim"], members["hidden_size"])
+    elif config.model_type in ("qwen2_vl_text", "qwen2_5_vl_text"):
+        members["rope_parameters"]["mrope_section"] = [variant.head // it for it in (4, 8, 8)]
     elif config.model_type in ("mamba", "falcon_mamba"):
         members["intermediate_size"] = 2 * members["hidden_size"]
     return members | SPECIAL.get(config.model_type, {})

@@ -78,6 +78,7 @@ from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 from vllm.model_executor.model_loader import get_model_loader, utils  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
+from vllm.model_executor.models.transformers.base import Base  # noqa: E402
 from vllm.utils.torch_utils import set_default_torch_dtype  # noqa: E402
 
 torch._ops._OpNamespace.__getattr__ = find_or_invent_op
@@ -85,6 +86,8 @@ humming.device.DeviceInfo._get_value = constant(
     types.SimpleNamespace(sm_version=90, sm_major=9, sm_minor=0, sm_count=132, name="NVIDIA H100")
 )
 torch.ops._C.static_scaled_fp8_quant = quantize_to_fp8
+# This would change transformers' own classes for the rest of the process.
+Base._decorate_cls_for_torch_compile = constant(None)
 registry._run_in_subprocess = lambda function: function()
 
 

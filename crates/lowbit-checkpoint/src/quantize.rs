@@ -17,7 +17,6 @@ use crate::{Checkpoint, Contents, Error, Layout, Output, Result, Sizes};
 use decide::{alternatives, decide};
 use lowbit::Device;
 use plan::{Objection, Plan, Request};
-use serde_json::{Value, json};
 
 pub use layer::LayerReport;
 pub use options::{Loader, QuantizeOptions};
@@ -98,11 +97,8 @@ pub fn quantize(
         calibration::carry_over(input, &contents, &mut config, same_layers && !options.activations);
     let mut settings = vec![("quantization_config", config)];
     let mut notes = Vec::from_iter(activations_note(&plan, options));
-    if runs_in.contains(&Loader::Transformers) && plan.needs_bf16() {
-        let changed = bf16_settings(input);
-        let note = "The config's dtype is now bfloat16, since transformers decodes these weights to no other type";
-        notes.extend((!changed.is_empty()).then(|| note.to_owned()));
-        settings.extend(changed);
+    if runs_in.contains(&Loader::Transformers) {
+        notes.extend(settings::suit_transformers(request, &plan, &mut settings));
     }
 
     let (mut layers, sizes) = rewrite(input, output, &plan.layers, &tensors, &settings)?;
@@ -168,15 +164,4 @@ fn activations_note(plan: &Plan, options: &QuantizeOptions) -> Option<String> {
         _ => "all layers",
     };
     Some(format!("The config announces dynamic FP8 activations for {why}"))
-}
-
-/// The members that make a config say bf16, if it does not. Older configs have `torch_dtype`.
-fn bf16_settings(input: &Checkpoint) -> Vec<(&'static str, Value)> {
-    let mut keys = vec!["dtype", "torch_dtype"];
-    keys.retain(|key| !input.config.get(key).is_null());
-    if keys.is_empty() {
-        keys.push("dtype");
-    }
-    keys.retain(|key| input.config.get(key) != "bfloat16");
-    keys.into_iter().map(|key| (key, json!("bfloat16"))).collect()
 }

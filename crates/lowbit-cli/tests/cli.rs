@@ -162,13 +162,48 @@ fn cast_never_leaves_part_of_an_output_or_touches_its_input() {
 }
 
 #[test]
+fn a_refusal_names_commands_that_work_as_they_are_printed() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, model) = (folder.path(), folder.path().join("it's$a;model"));
+    let matrix = |name| (name, "F32", &[4, 128][..], singles((0..512).map(|i| i as f32)));
+    let names =
+        ["layers.0.mlp.down_proj.weight", "layers.0.self_attn.o_proj.weight", "lm_head.weight"];
+    std::fs::create_dir(&model).unwrap();
+    std::fs::write(model.join("model.safetensors"), file(&names.map(matrix))).unwrap();
+    std::fs::write(model.join("config.json"), r#"{"model_type": "llama"}"#).unwrap();
+
+    let asked = "quantize it's$a;model out --scheme fp8-group --scheme *o_proj*=mxfp4 --force";
+    let message = String::from_utf8(lowbit(path, &format!("{asked} --for vllm")).stderr).unwrap();
+    assert!(message.contains("vllm has no kernel") && !path.join("out").exists(), "{message}");
+    let commands: Vec<_> = message.split('`').skip(1).step_by(2).collect();
+    assert_eq!(commands.len(), 3, "{message}");
+    for command in commands {
+        let script = format!("lowbit() {{ \"$0\" \"$@\"; }}; {command}");
+        let mut shell = Command::new("sh");
+        let ran =
+            shell.current_dir(path).args(["-c", &script, env!("CARGO_BIN_EXE_lowbit")]).output();
+        assert!(String::from_utf8(ran.unwrap().stdout).unwrap().contains("Runs in: "), "{command}");
+    }
+
+    let done = report(path, &format!("{asked} --for transformers"));
+    assert_eq!(done["runs_in"], json!(["transformers", "lowbit"]));
+    assert_eq!(
+        done["unquantized"],
+        json!([{"name": names[2], "bytes": 2048, "reason": "an output head"}])
+    );
+    let text = succeeds(path, asked);
+    assert!(text.contains("Only lowbit reads") && text.contains("--for transformers"), "{text}");
+    fails(path, "quantize it's$a;model out --scheme o_proj=mxfp4", "exactly one --scheme");
+}
+
+#[test]
 fn a_file_is_quantized_inspected_multiplied_and_restored() {
     let folder = folder();
     let path = folder.path();
     let quantized = report(path, "quantize in.safetensors q --scheme mxfp4 --include embed");
     let error = |layer: usize| quantized["layers"][layer]["error"].as_f64().unwrap();
     assert!(0.2 > error(0) && error(0) > error(1) && error(1) > 0.01, "{quantized}");
-    assert!(quantized["objection"].as_str().unwrap().contains("ragged"));
+    assert!(quantized["objection"].as_str().unwrap().contains("architecture"));
     let listed = succeeds(path, "inspect q");
     let line = listed.lines().find(|line| line.starts_with("layer.weight")).unwrap();
     assert!(line.contains("mxfp4") && line.ends_with("4.32") && !listed.contains('\u{1b}'));

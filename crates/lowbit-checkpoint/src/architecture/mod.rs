@@ -4,7 +4,10 @@ mod table;
 
 use crate::{Checkpoint, Loader};
 use lowbit::{Block, Scheme};
-use table::{ARCHITECTURES, EMBEDDINGS, GATES, HEADS, OTHER_LINEAR, STACKS, TOWERS};
+use table::{
+    ARCHITECTURES, EMBEDDINGS, GATES, HEADS, HOLDS_GATE_AND_UP, HOLDS_QKV, OTHER_LINEAR, STACKS,
+    TOWERS,
+};
 
 /// Linear layers with one parent: the end of the parent's name with `#` for each number, and the
 /// layers' own names. Those that a loader joins into one matrix are joined by `+`.
@@ -28,6 +31,9 @@ pub(crate) struct Architecture {
     pub takes_gpt_oss_layout: bool,
     /// Whether vLLM loads the model at all.
     pub in_vllm: bool,
+    /// The schemes that `transformers` must decode as it loads the model. Left to itself, it does that
+    /// when the whole model is first called.
+    pub decoded_on_load: fn(Scheme) -> bool,
     pub faults: &'static [Fault],
 }
 
@@ -65,6 +71,17 @@ impl Linear {
     /// The output head, which can be quantized on request.
     pub(crate) const HEAD: Self =
         Self { parent: "", leaf: "lm_head", numbers: Vec::new(), joined: "lm_head" };
+
+    /// The rows of the parts that vLLM takes a matrix of this shape as, but for the last part.
+    pub(crate) fn leading_parts(&self, rows: usize, cols: usize) -> Vec<usize> {
+        match () {
+            // The queries are about as wide as the input.
+            () if is_in(HOLDS_QKV, self.leaf) => vec![cols, rows.saturating_sub(cols) / 2],
+            () if is_in(HOLDS_GATE_AND_UP, self.leaf) => vec![rows / 2],
+            () if self.joined.ends_with(self.leaf) => Vec::new(),
+            () => vec![rows],
+        }
+    }
 
     /// Whether it belongs to one of the experts that a router picks from.
     pub(crate) fn is_expert(&self) -> bool {

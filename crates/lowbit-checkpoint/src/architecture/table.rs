@@ -2,6 +2,7 @@
 
 use super::{Architecture, Fault, Layers, Spelling, Stack, packed, spans_rows};
 use crate::Loader::{Transformers, Vllm};
+use lowbit::Block;
 
 /// Tables that are looked up, besides those with "embed" or "embd" in their names.
 pub(super) const EMBEDDINGS: &str = "wte wpe shared relative_position_bias_table";
@@ -18,6 +19,9 @@ pub(super) const TOWERS: &str = "vision_tower vision_model visual audio_tower mu
     connector embed_vision embed_audio mtp";
 /// The names of linear layers in architectures that have no row.
 pub(super) const OTHER_LINEAR: &str = "wq wk wv wo qkv to_q to_k to_v linear1 linear2 W_pack";
+/// Layers that a file holds already joined.
+pub(super) const HOLDS_QKV: &str = "qkv_proj query_key_value c_attn Wqkv in_proj_qkv in_proj_qkvz";
+pub(super) const HOLDS_GATE_AND_UP: &str = "gate_up_proj input_linear Wi";
 /// The endings of tensors that hold a matrix for each expert.
 pub(super) const STACKS: [(&str, Stack); 7] = [
     ("experts.gate_up_proj", Stack::GateUp),
@@ -121,18 +125,29 @@ const DECODER: Architecture = Architecture {
     takes_deepseeks_layout: true,
     takes_gpt_oss_layout: false,
     in_vllm: true,
+    decoded_on_load: |_| false,
     faults: &[],
 };
 const OTHER: Architecture =
     Architecture { expert_parts: None, takes_deepseeks_layout: false, ..DECODER };
 const NOT_IN_VLLM: Architecture = Architecture { has_towers: false, in_vllm: false, ..OTHER };
 
-/// `transformers` initialises some models' `weight` even while it loads them.
-const INITIALISES_WEIGHT: Fault = Fault {
-    loader: Transformers,
-    layers: &[""],
-    schemes: packed,
-    what: "raises on FP6 and FP4 layers in this architecture",
+/// `generate` calls the encoder by itself, before the whole model has ever been called.
+const ENCODER_DECODER: Architecture = Architecture { decoded_on_load: |_| true, ..NOT_IN_VLLM };
+/// `transformers` touches each layer's `weight` while it sets these up, and packed codes have another name.
+const NEEDS_WEIGHT: Architecture = Architecture { decoded_on_load: packed, ..OTHER };
+
+const MAMBA_IN_BLOCKS: Fault = Fault {
+    loader: Vllm,
+    layers: &[".in_proj."],
+    schemes: spans_rows,
+    what: "cuts a state-space layer's input projection inside its blocks",
+};
+const HEADS_IN_BLOCKS: Fault = Fault {
+    loader: Vllm,
+    layers: &["query_key_value"],
+    schemes: spans_rows,
+    what: "reorders attention heads, which do not follow the blocks",
 };
 
 pub(super) const ARCHITECTURES: &[Architecture] = &[
@@ -158,7 +173,7 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     },
     Architecture {
         types: "gemma3 gemma4 llava paligemma mistral3 idefics3 qwen2_vl qwen2_5_vl qwen3_vl
-            qwen3_vl_moe qwen2_audio gpt_neox persimmon granitemoe granitemoehybrid lfm2",
+            qwen3_vl_moe qwen2_audio gpt_neox persimmon granitemoe",
         ..OTHER
     },
     Architecture {
@@ -176,12 +191,34 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     Architecture {
         types: "falcon_h1",
         spellings: &[&[(".self_attn", ""), ("layers.#.mamba", "#.mixer")]],
+        faults: &[MAMBA_IN_BLOCKS],
         ..OTHER
     },
+    Architecture { types: "granitemoehybrid lfm2", faults: &[MAMBA_IN_BLOCKS], ..OTHER },
     Architecture { types: "jamba bamba", ..NOT_IN_VLLM },
-    Architecture { types: "mamba2 nemotron_h", linear: MAMBA, ..OTHER },
-    Architecture { types: "mamba falcon_mamba", linear: MAMBA, ..NOT_IN_VLLM },
-    Architecture { types: "gptj gpt_bigcode bloom falcon", linear: GPT, ..OTHER },
+    Architecture {
+        types: "mamba2 nemotron_h",
+        linear: MAMBA,
+        faults: &[MAMBA_IN_BLOCKS],
+        ..NEEDS_WEIGHT
+    },
+    Architecture { types: "mamba falcon_mamba", linear: MAMBA, in_vllm: false, ..NEEDS_WEIGHT },
+    Architecture { types: "gptj gpt_bigcode", linear: GPT, ..NEEDS_WEIGHT },
+    Architecture { types: "falcon", linear: GPT, faults: &[HEADS_IN_BLOCKS], ..NEEDS_WEIGHT },
+    Architecture {
+        types: "bloom",
+        linear: GPT,
+        faults: &[
+            HEADS_IN_BLOCKS,
+            Fault {
+                loader: Vllm,
+                layers: &["query_key_value"],
+                schemes: |scheme| scheme.block() == Block::Tensor || scheme.global().is_some(),
+                what: "raises on a whole-tensor scale in this architecture's attention",
+            },
+        ],
+        ..OTHER
+    },
     Architecture { types: "gpt_neo mpt", linear: GPT, ..NOT_IN_VLLM },
     Architecture {
         types: "gpt2",
@@ -207,10 +244,11 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
         types: "whisper",
         linear: BART,
         spellings: &[&[("layers.#", "layers.#.layers"), (".fc", ".mlp.fc")]],
-        ..OTHER
+        in_vllm: true,
+        ..ENCODER_DECODER
     },
-    Architecture { types: "bart mbart marian m2m_100", linear: BART, ..NOT_IN_VLLM },
-    Architecture { types: "t5 mt5", linear: T5, faults: &[INITIALISES_WEIGHT], ..NOT_IN_VLLM },
+    Architecture { types: "bart mbart marian m2m_100", linear: BART, ..ENCODER_DECODER },
+    Architecture { types: "t5 mt5", linear: T5, ..ENCODER_DECODER },
     Architecture {
         types: "bert roberta xlm-roberta distilbert electra",
         linear: BERT,
@@ -229,7 +267,7 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     Architecture {
         types: "modernbert",
         linear: &[("layers.#.attn", "Wqkv Wo"), ("layers.#.mlp", "Wi Wo")],
-        ..OTHER
+        ..NEEDS_WEIGHT
     },
     Architecture {
         types: "wav2vec2 hubert wavlm",
@@ -248,7 +286,12 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     Architecture {
         types: "dinov2",
         linear: BERT,
-        spellings: &[VIT_IN_TRANSFORMERS.split_at(1).1],
+        faults: &[Fault {
+            loader: Transformers,
+            layers: &[""],
+            schemes: |_| true,
+            what: "raises on any quantized model of this architecture",
+        }],
         ..NOT_IN_VLLM
     },
     Architecture {
@@ -267,5 +310,6 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
         linear: &[("stages.#.layers.#", "pwconv1 pwconv2")],
         ..NOT_IN_VLLM
     },
-    Architecture { types: "clip siglip", linear: CLIP, has_towers: false, ..OTHER },
+    // Either encoder is often called by itself.
+    Architecture { types: "clip siglip", linear: CLIP, in_vllm: true, ..ENCODER_DECODER },
 ];

@@ -72,6 +72,11 @@ fn transformers(model: &Architecture, plan: &Plan) -> Result<(), Objection> {
     if plan.layout == Layout::DeepSeek {
         return Ok(());
     }
+    if !plan.has_one_scheme() && plan.layers.iter().any(|it| (model.decoded_on_load)(it.scheme)) {
+        return Err(
+            "transformers takes this architecture only with one scheme for all layers".into()
+        );
+    }
     // Where it has a module for each expert, they are linear layers like any other.
     if model.plain_experts_are_stacked {
         let stacked = plan.left.iter().any(|(entry, _)| entry.shape.len() == 3);
@@ -133,7 +138,7 @@ fn vllm(model: &Architecture, plan: &Plan) -> Result<(), Objection> {
     for group in groups(&plan.layers) {
         let first = &plan.layers[group[0]];
         let joined = first.linear.as_ref().map_or("", |linear| linear.joined);
-        let mut members = group.iter().map(|&place| &plan.layers[place]);
+        let members = group.iter().map(|&place| &plan.layers[place]);
         let differing = members.clone().find(|it| it.stored_scheme() != first.stored_scheme());
         let differing = differing.map(|it| &*it.source.name);
         if let Some(other) = differing.or(plain.get(&(first.parent(), joined)).copied()) {
@@ -145,14 +150,12 @@ fn vllm(model: &Architecture, plan: &Plan) -> Result<(), Objection> {
                 Objection::from(cause).unless(joined.split('+').map(|leaf| format!(".{leaf}.")))
             );
         }
-        let last = joined.rsplit('+').next();
-        let ends_inside_a_block = |layer: &&Layer| {
-            let leaf = layer.linear.as_ref().map(|linear| linear.leaf);
-            layer.spans_rows() && leaf != last && layer.source.shape[0] % BLOCK != 0
-        };
-        if let Some(layer) = members.find(ends_inside_a_block) {
-            let (name, rows) = (&layer.source.name, layer.source.shape[0]);
-            return Err(format!("vllm joins {name:?} with others, and its {rows} rows are not whole blocks of {BLOCK}").into());
+        for layer in members.filter(|layer| layer.spans_rows()) {
+            let (name, shape) = (&layer.source.name, &layer.source.shape);
+            let mut parts = layer.linear.iter().flat_map(|it| it.leading_parts(shape[0], shape[1]));
+            if let Some(rows) = parts.find(|rows| rows % BLOCK != 0) {
+                return Err(format!("vllm needs whole blocks of {BLOCK} rows in each matrix that it joins, and {name:?} has one of {rows} rows").into());
+            }
         }
     }
     Ok(())

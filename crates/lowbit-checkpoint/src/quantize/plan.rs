@@ -164,10 +164,8 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Whether `transformers` decodes some layer to bf16, whatever type the model has.
-    pub(super) fn needs_bf16(&self) -> bool {
-        let has_byte_scales = |scheme: Scheme| scheme.scale_dtype() != DType::F32;
-        self.layout != Layout::Lowbit && self.layers.iter().any(|it| has_byte_scales(it.scheme))
+    pub(super) fn has_one_scheme(&self) -> bool {
+        self.layers.iter().all(|layer| layer.stored_scheme() == self.layers[0].stored_scheme())
     }
 }
 

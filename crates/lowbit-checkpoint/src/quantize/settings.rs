@@ -4,8 +4,8 @@ use super::plan::{Plan, Request};
 use crate::architecture::{Architecture, Linear, Reason};
 use crate::layout::config::{self, Group};
 use crate::{Layout, described};
-use lowbit::Block;
-use serde_json::Value;
+use lowbit::{Block, DType};
+use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The `quantization_config` of a plan.
@@ -25,6 +25,36 @@ pub(super) fn quantization_config(request: Request, plan: &Plan) -> Value {
             config::compressed_tensors(&groups(plan, known), &ignored)
         }
     }
+}
+
+/// Adds to `settings`, whose first is the `quantization_config`, what `transformers` needs. Gives a
+/// note if that changes how the model runs.
+///
+/// By default it decodes weights in the model's first call, and those with one-byte scales only to
+/// bf16. Told to `dequantize`, it decodes them as it loads, to any type, but all in one scheme.
+pub(super) fn suit_transformers(
+    request: Request,
+    plan: &Plan,
+    settings: &mut Vec<(&'static str, Value)>,
+) -> Option<String> {
+    let known =
+        request.model.architecture().filter(|_| plan.layout == Layout::CompressedTensors)?;
+    // Older configs have the second name.
+    let mut keys = vec!["dtype", "torch_dtype"];
+    keys.retain(|key| !request.input.config.get(key).is_null());
+    let is_bf16 =
+        !keys.is_empty() && keys.iter().all(|key| request.input.config.get(key) == "bfloat16");
+    let mut schemes = plan.layers.iter().map(|layer| layer.scheme);
+    let needs_bf16 = !is_bf16 && schemes.clone().any(|it| it.scale_dtype() != DType::F32);
+    if plan.has_one_scheme() {
+        if needs_bf16 || schemes.any(known.decoded_on_load) {
+            settings[0].1["dequantize"] = json!(true);
+        }
+        return None;
+    }
+    keys.extend(keys.is_empty().then_some("dtype"));
+    settings.extend(keys.into_iter().filter(|_| needs_bf16).map(|key| (key, json!("bfloat16"))));
+    needs_bf16.then(|| "The config's dtype is now bfloat16, since transformers runs this mix of schemes in no other type".into())
 }
 
 /// The modules whose matrices are left as floats. Where that list is all that a loader goes by, it is

@@ -199,8 +199,8 @@ fn calibrated_settings_are_kept_while_true_and_else_removed_with_their_tensors()
     let config = json!({"quant_method": "compressed-tensors", "config_groups": {"only": group}, "kv_cache_scheme": fixed});
     let input = scratch.model(config, &fp8(&["a.input_scale", "attention.k_scale"]));
     for (scheme, layout, kept) in [
-        (Scheme::FP8_TENSOR, None, [true, true]),
-        (Scheme::MXFP4, None, [false, true]),
+        (Scheme::FP8_TENSOR, Some(Layout::CompressedTensors), [true, true]),
+        (Scheme::MXFP4, Some(Layout::CompressedTensors), [false, true]),
         (Scheme::FP8_ROW, Some(Layout::Lowbit), [false, false]),
     ] {
         let report =

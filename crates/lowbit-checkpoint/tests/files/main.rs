@@ -3,11 +3,14 @@
 mod comfy;
 mod companions;
 mod damage;
+mod experts;
 mod folders;
 mod gguf;
+mod loaders;
 mod producers;
 mod reading;
 mod transposed;
+mod writer;
 mod writing;
 
 use lowbit::{DType, Device};
