@@ -21,6 +21,7 @@ LOWBIT, FILE = sys.argv[1:]
 
 def ours(scheme: str, output: Path) -> None:
     command = [LOWBIT, "quantize", FILE, str(output), "--scheme", scheme]
+    command += ["--layout", "compressed-tensors"]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 

@@ -170,6 +170,7 @@ fn clang(source: &str, target: Target, object: &Path) {
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/library.md")]
 #[doc = include_str!("../../docs/checkpoints.md")]
+#[doc = include_str!("../../docs/loaders.md")]
 #[doc = include_str!("../../docs/kernels.md")]
 #[doc = include_str!("../../docs/burn.md")]
 #[doc = include_str!("../../docs/browser.md")]

@@ -8,7 +8,7 @@ use super::source::Source;
 use crate::architecture::{Architecture, Linear, Model, Reason, Stack};
 use crate::read::is_unknown_companion;
 use crate::{Checkpoint, Entry, Layout, Loader, QuantizeOptions};
-use lowbit::{Block, DType, Device, Scheme};
+use lowbit::{Block, DType, Device};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
