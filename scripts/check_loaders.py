@@ -47,6 +47,8 @@ OPTIONS = [
     "--scheme mxfp6 --activations",
     "--scheme mxfp4 --activations",
     "--scheme fp8-block --layout deepseek",
+    "--scheme fp8-block --layout deepseek --exclude .experts.",
+    "--scheme fp8-row --for transformers",
     MIXED,
     "--scheme fp8-row --scheme .experts.=mxfp4",
     "--scheme nvfp4 --scheme .experts.=fp8-row",
@@ -97,7 +99,7 @@ class Trial:
             shutil.rmtree(folder, ignore_errors=True)
         done = self.run("quantize", self.original, self.converted, "--json", *options.split())
         if done.returncode:
-            assert "This works" in done.stderr or "matches " in done.stderr, done.stderr
+            assert re.search("This works|matches |no matrix", done.stderr), done.stderr
             return None
         self.run("dequantize", self.converted, self.copy).check_returncode()
         self.conversions += 1
@@ -139,7 +141,9 @@ class Trial:
                     break
         required = REQUIRED.get(self.name, []) if self.variant == "whole" else []
         for loader in LOADERS:
-            yield from (f"{it} is not for {loader}" for it in required if it not in self.runs[loader])
+            yield from (
+                f"{it} is not for {loader}" for it in required if it not in self.runs[loader]
+            )
         for options in OPTIONS if self.variant == "whole" else [MIXED]:
             if (report := self.convert(options)) and report["layout"] != "lowbit":
                 yield from (f"{options}: {it}" for it in self.faults_of(report))
@@ -157,14 +161,19 @@ def main() -> None:
     parser.add_argument("--table", nargs="+", type=Path)
     given = parser.parse_args()
     if given.table:
-        return print(table.render([it for file in given.table for it in json.loads(file.read_text())]))
+        return print(
+            table.render([it for file in given.table for it in json.loads(file.read_text())])
+        )
 
     warnings.simplefilter("ignore")
     loguru.logger.remove()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    names = given.architectures or " ".join(re.findall(r'types:\s*"(.*?)"', KNOWN.read_text(), re.S)).split()
+    names = (
+        given.architectures
+        or " ".join(re.findall(r'types:\s*"(.*?)"', KNOWN.read_text(), re.S)).split()
+    )
     shard, shards = map(int, given.shard.split("/"))
     results, failed = [], 0
     for name in names[shard - 1 :: shards]:
@@ -177,7 +186,12 @@ def main() -> None:
                     print("FAILED", name, variant, describe(error), flush=True)
                     failed += 1
                     continue
-            print("FAILED" if faults else "ok    ", name, variant, f"({trial.conversions} conversions)")
+            print(
+                "FAILED" if faults else "ok    ",
+                name,
+                variant,
+                f"({trial.conversions} conversions)",
+            )
             print("".join(f"    {fault}\n" for fault in faults), end="", flush=True)
             failed += bool(faults)
             results.append({"name": name, "variant": variant, **trial.runs})

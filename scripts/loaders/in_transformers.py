@@ -58,7 +58,9 @@ def check_copy(original: dict[str, Any], copy: Any) -> set[str]:
     """Asserts that a dequantized copy is near the original. Gives the weights that have changed."""
     weights = copy.state_dict()
     moved = {name: distance(weights[name], it.to(weights[name])) for name, it in original.items()}
-    assert max(moved.values()) < 0.2, f"{max(moved, key=moved.__getitem__)} is far from the original"
+    assert max(moved.values()) < 0.2, (
+        f"{max(moved, key=moved.__getitem__)} is far from the original"
+    )
     return {name for name in moved if moved[name] > 0}
 
 
@@ -67,7 +69,7 @@ def check(original: dict[str, Any], converted: Path, dequantized: Path) -> None:
     config = json.loads((converted / "config.json").read_text())["quantization_config"]
     model = load(converted)
     copy = load(dequantized, dtype=model.dtype)
-    # Weights are decoded in the first call.
+    # A mix of schemes is decoded only in the first call.
     actual, expected = output(model), output(copy)
     weights = model.state_dict()
     for name, weight in copy.state_dict().items():
@@ -77,7 +79,9 @@ def check(original: dict[str, Any], converted: Path, dequantized: Path) -> None:
     rounded = "input_activations" in json.dumps(config)
     # Rounding can send a token to another expert, so the typical token is what counts.
     typical = float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
-    assert typical <= OUTPUT_ROUNDING + rounded * ACTIVATION_ROUNDING, f"outputs are {typical} apart"
+    assert typical <= OUTPUT_ROUNDING + rounded * ACTIVATION_ROUNDING, (
+        f"outputs are {typical} apart"
+    )
 
     # The copy must itself be near the original, or both could be wrong alike.
     changed = check_copy(original, copy)

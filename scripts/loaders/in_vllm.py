@@ -58,7 +58,10 @@ def linear_weights(layer: Any, plain: Any) -> Iterator[tuple[Any, Any]]:
     layer.quant_method.process_weights_after_loading(layer)
     scales = layer.weight_scale if hasattr(layer, "weight_scale") else layer.weight_scale_inv
     turned = getattr(layer, "processed_weight_dims", None) == (0, 1)
-    codes, whole = layer.weight.T if turned else layer.weight, getattr(layer, "weight_global_scale", 1)
+    codes, whole = (
+        layer.weight.T if turned else layer.weight,
+        getattr(layer, "weight_global_scale", 1),
+    )
     yield decode(codes, scales, whole, plain.weight, block_rows(layer)), plain.weight
 
 

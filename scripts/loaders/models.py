@@ -68,7 +68,7 @@ DERIVED = "layer_types no_rope_layers moe_layers mlp_layer_types full_attn_idxs 
 
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 MAMBA = {"mamba_d_state": 64, "mamba_chunk_size": 8}
-LATENT = {"head_dim": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
+LATENT = {"head_dim": 64, "num_attention_heads": 4, "num_key_value_heads": 4, "kv_lora_rank": 512}
 # Where those sizes are not enough, and where a size must differ to bring in every kind of layer.
 SPECIAL: dict[str, dict[str, object]] = {
     "bamba": {**MAMBA, "attn_layer_indices": [1]},
@@ -78,7 +78,14 @@ SPECIAL: dict[str, dict[str, object]] = {
     "deepseek_v3": {**LATENT, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "glm4_moe": {"head_dim": 128},
     "falcon_h1": {**MAMBA, "mamba_d_head": 64},
-    "gemma4": {"vision_config": {"model_type": "gemma4_vision", "num_hidden_layers": 1, "position_embedding_size": 16}},
+    "gemma4_text": {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma4": {
+        "vision_config": {
+            "model_type": "gemma4_vision",
+            "num_hidden_layers": 1,
+            "position_embedding_size": 16,
+        }
+    },
     "hunyuan_v1_dense": {"head_dim": 64},
     "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
     "xlm-roberta": {"position_embedding_type": "absolute"},
@@ -87,7 +94,7 @@ SPECIAL: dict[str, dict[str, object]] = {
     "qwen3_vl_moe_text": {"norm_topk_prob": True},
     "gemma3": {"mm_tokens_per_image": 49},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
-    "granitemoehybrid": {**MAMBA, "layer_types": ["mamba", "attention"]},
+    "granitemoehybrid": {**MAMBA, "layer_types": ["mamba", "attention"], "num_local_experts": 0},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_dt_rank": 32},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "mamba": {"time_step_rank": 16},
@@ -100,6 +107,7 @@ SPECIAL: dict[str, dict[str, object]] = {
     "qwen2_5_vl_vision": {"fullatt_block_indexes": [1]},
     "qwen3_vl_vision": {"deepstack_visual_indexes": [0]},
     "qwen3_vl_moe_vision": {"deepstack_visual_indexes": [0]},
+    "t5": {"decoder_start_token_id": 1},
     "swin": {"embed_dim": 128, "depths": [1, 1], "num_heads": [2, 2], "num_layers": 2},
     "whisper": {"max_source_positions": 16, "begin_suppress_tokens": None},
 }
@@ -115,7 +123,13 @@ def shrunk(config: Any, variant: Variant) -> dict[str, Any]:
     members: dict[str, Any] = config.to_dict()
     for size, names in variant.sizes():
         members |= {name: size for name in names.split() if type(members.get(name)) is int}
-    for name in [*DERIVED.split(), "per_layer_config", "stage_names", "out_features", "out_indices"]:
+    for name in [
+        *DERIVED.split(),
+        "per_layer_config",
+        "stage_names",
+        "out_features",
+        "out_indices",
+    ]:
         members.pop(name, None)
     for name in config.sub_configs:
         if getattr(config, name, None) is not None:
@@ -153,6 +167,9 @@ def build(model_type: str, variant: Variant, folder: Path) -> None:
     tower = re.compile(r"^vision_tower\.(?=embeddings|encoder|\w+_layer?norm|pre_layrnorm|head)")
     file = folder / "model.safetensors"
     tensors = {tower.sub(r"\g<0>vision_model.", k): v.clone() for k, v in load_file(file).items()}
+    if model_type == "qwen3_vl_moe" and not stacked:
+        # They also have these experts transposed.
+        tensors |= {k: v.mT.contiguous() for k, v in tensors.items() if ".experts." in k}
     save_file(tensors, file, {"format": "pt"})
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 
@@ -70,7 +70,7 @@ def find_or_invent_op(space: Any, name: str) -> Any:
     except AttributeError:
         if space.name not in ("_C", "_moe_C") or name.startswith("__"):
             raise
-        return types.SimpleNamespace(default=None)
+        return types.SimpleNamespace(default=None, out=None)
 
 
 from vllm import distributed  # noqa: E402
@@ -85,7 +85,7 @@ torch._ops._OpNamespace.__getattr__ = find_or_invent_op
 humming.device.DeviceInfo._get_value = constant(
     types.SimpleNamespace(sm_version=90, sm_major=9, sm_minor=0, sm_count=132, name="NVIDIA H100")
 )
-torch.ops._C.static_scaled_fp8_quant = quantize_to_fp8
+torch.ops._C.static_scaled_fp8_quant = Mock(side_effect=quantize_to_fp8)
 # This would change transformers' own classes for the rest of the process.
 Base._decorate_cls_for_torch_compile = constant(None)
 registry._run_in_subprocess = lambda function: function()

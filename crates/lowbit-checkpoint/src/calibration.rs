@@ -57,9 +57,9 @@ pub(crate) fn carry_over<'a>(
         input.calibration_among(contents).into_iter().partition(is_cache);
     let mut remove = |setting: &str, announced: bool, tensors: Vec<Entry<'a>>| {
         if announced || !tensors.is_empty() {
-            removed
-                .settings
-                .push(format!("the quantization of {setting} (tensors: {})", tensors.len()));
+            let scales = format!(" and its {} calibrated scales", tensors.len());
+            let scales = if tensors.is_empty() { "" } else { &scales };
+            removed.settings.push(format!("the input's quantization of {setting}{scales}"));
             removed.tensors.extend(tensors);
         }
     };

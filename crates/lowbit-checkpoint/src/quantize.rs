@@ -74,7 +74,11 @@ pub fn quantize(
     let request = Request { input, model: &model, device };
     let (plan, objection, alternatives) = match decide(request, &contents, options)? {
         Ok(plan) => (plan, None, Vec::new()),
-        Err(objection) => {
+        Err(mut objection) => {
+            if !contents.weights.is_empty() && matches!(model, Model::Known(_)) {
+                objection.cause +=
+                    " (the input is quantized already, and its dequantized copy has more options)";
+            }
             let (plan, alternatives) = fall_back(request, &contents, options, &objection)?;
             (plan, Some(objection.cause), alternatives)
         }
@@ -97,9 +101,7 @@ pub fn quantize(
         calibration::carry_over(input, &contents, &mut config, same_layers && !options.activations);
     let mut settings = vec![("quantization_config", config)];
     let mut notes = Vec::from_iter(activations_note(&plan, options));
-    if runs_in.contains(&Loader::Transformers) {
-        notes.extend(settings::suit_transformers(request, &plan, &mut settings));
-    }
+    notes.extend(settings::suit_loaders(request, &plan, &runs_in, &mut settings));
 
     let (mut layers, sizes) = rewrite(input, output, &plan.layers, &tensors, &settings)?;
     layers.sort_by(|a, b| b.error.abs().total_cmp(&a.error.abs()).then(a.name.cmp(&b.name)));

@@ -31,8 +31,9 @@ pub(crate) struct Architecture {
     pub takes_gpt_oss_layout: bool,
     /// Whether vLLM loads the model at all.
     pub in_vllm: bool,
-    /// The schemes that `transformers` must decode as it loads the model. Left to itself, it does that
-    /// when the whole model is first called.
+    /// Whether vLLM numbers the layers in its own way, so that a config cannot pick some out.
+    pub vllm_renumbers_layers: bool,
+    /// The schemes in which the model is of use only if `transformers` decodes it as it loads.
     pub decoded_on_load: fn(Scheme) -> bool,
     pub faults: &'static [Fault],
 }

@@ -48,6 +48,7 @@ const LLAMA: &[Layers] = &[
     ("layers.#.mlp", GATED),
     ("layers.#.mlp", "gate_up_proj fc1 fc2 c_fc c_proj dense_h_to_4h dense_4h_to_h"),
     ("layers.#.mlp.experts.#", GATED),
+    ("layers.#.mlp.experts.#", "w1+w3 w2"),
     ("layers.#.mlp.shared_expert", GATED),
     ("layers.#.mlp.shared_experts", GATED),
     ("layers.#.feed_forward", GATED),
@@ -125,6 +126,7 @@ const DECODER: Architecture = Architecture {
     takes_deepseeks_layout: true,
     takes_gpt_oss_layout: false,
     in_vllm: true,
+    vllm_renumbers_layers: false,
     decoded_on_load: |_| false,
     faults: &[],
 };
@@ -136,6 +138,17 @@ const NOT_IN_VLLM: Architecture = Architecture { has_towers: false, in_vllm: fal
 const ENCODER_DECODER: Architecture = Architecture { decoded_on_load: |_| true, ..NOT_IN_VLLM };
 /// `transformers` touches each layer's `weight` while it sets these up, and packed codes have another name.
 const NEEDS_WEIGHT: Architecture = Architecture { decoded_on_load: packed, ..OTHER };
+
+const MIXTRAL: Architecture = Architecture {
+    expert_parts: Some(["w1", "w3", "w2"]),
+    faults: &[Fault {
+        loader: Vllm,
+        layers: &[".mlp.experts."],
+        schemes: |_| true,
+        what: "needs this architecture saved with its original names",
+    }],
+    ..DECODER
+};
 
 const MAMBA_IN_BLOCKS: Fault = Fault {
     loader: Vllm,
@@ -160,7 +173,8 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
             qwen3_next qwen3_5_text qwen3_5_moe_text qwen3_5 qwen3_5_moe",
         ..DECODER
     },
-    Architecture { types: "mixtral minimax_m2", expert_parts: None, ..DECODER },
+    Architecture { types: "mixtral", ..MIXTRAL },
+    Architecture { types: "minimax_m2", spellings: &[&[("block_sparse_moe", "mlp")]], ..MIXTRAL },
     Architecture {
         types: "phimoe",
         spellings: &[&[
@@ -179,6 +193,7 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     Architecture {
         types: "llama4 llama4_text",
         plain_experts_are_stacked: true,
+        faults: &[Fault { layers: &[".q_proj.", ".k_proj."], ..HEADS_IN_BLOCKS }],
         takes_deepseeks_layout: false,
         ..DECODER
     },
@@ -191,10 +206,17 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     Architecture {
         types: "falcon_h1",
         spellings: &[&[(".self_attn", ""), ("layers.#.mamba", "#.mixer")]],
+        vllm_renumbers_layers: true,
         faults: &[MAMBA_IN_BLOCKS],
         ..OTHER
     },
-    Architecture { types: "granitemoehybrid lfm2", faults: &[MAMBA_IN_BLOCKS], ..OTHER },
+    Architecture {
+        types: "granitemoehybrid",
+        spellings: &[&[("mamba", "mixer")]],
+        faults: &[MAMBA_IN_BLOCKS],
+        ..OTHER
+    },
+    Architecture { types: "lfm2", faults: &[MAMBA_IN_BLOCKS], ..OTHER },
     Architecture { types: "jamba bamba", ..NOT_IN_VLLM },
     Architecture {
         types: "mamba2 nemotron_h",
@@ -253,9 +275,16 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
         types: "bert roberta xlm-roberta distilbert electra",
         linear: BERT,
         spellings: &[&[("attention.self", "attention.output")]],
+        // sentence-transformers calls `forward` itself, which decodes nothing.
+        decoded_on_load: |_| true,
         ..OTHER
     },
-    Architecture { types: "deberta-v2 mpnet", linear: BERT, ..NOT_IN_VLLM },
+    Architecture {
+        types: "deberta-v2 mpnet",
+        linear: BERT,
+        decoded_on_load: |_| true,
+        ..NOT_IN_VLLM
+    },
     Architecture {
         types: "albert",
         linear: &[

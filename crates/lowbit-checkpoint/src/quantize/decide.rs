@@ -90,6 +90,7 @@ pub(super) fn alternatives<'a>(
         QuantizeOptions { exclude, ..base.clone() },
         QuantizeOptions { activations: false, ..base.clone() },
         QuantizeOptions { include: Vec::new(), ..base.clone() },
+        QuantizeOptions { exclude: Vec::new(), ..base.clone() },
     ];
     found.extend(others.into_iter().filter(|it| *it != base).find(works));
     found

@@ -57,6 +57,9 @@ fn check_experts(loader: Loader, model: &Architecture, plan: &Plan) -> Result<()
     let plain = plain.chain(stacks.map(|(entry, _)| entry.name)).map(|name| (name, None));
     let mut seen = HashMap::new();
     for (name, scheme) in quantized.chain(plain) {
+        if scheme.is_none() && plan.layout == Layout::DeepSeek {
+            return Err(format!("{loader} needs {name:?} quantized in this layout").into());
+        }
         let layer = name.split(".experts.").next();
         // `transformers` also takes one scheme for the experts of all layers.
         let scope = layer.filter(|_| loader == Loader::Vllm);
@@ -68,11 +71,24 @@ fn check_experts(loader: Loader, model: &Architecture, plan: &Plan) -> Result<()
     Ok(())
 }
 
+/// Whether `transformers` can decode a plan's weights as it loads them. It then uses one scheme for
+/// the routed experts and one for all else, and tells the two apart by the word "experts".
+pub(super) fn decodes_on_load(model: &Architecture, plan: &Plan) -> bool {
+    let mut dense = plan.layers.iter().filter(|layer| !layer.is_expert());
+    let scheme = dense.clone().next().map(Layer::stored_scheme);
+    plan.has_one_scheme()
+        || !model.plain_experts_are_stacked
+            && dense
+                .all(|it| Some(it.stored_scheme()) == scheme && !it.source.name.contains("experts"))
+}
+
 fn transformers(model: &Architecture, plan: &Plan) -> Result<(), Objection> {
     if plan.layout == Layout::DeepSeek {
         return Ok(());
     }
-    if !plan.has_one_scheme() && plan.layers.iter().any(|it| (model.decoded_on_load)(it.scheme)) {
+    if !decodes_on_load(model, plan)
+        && plan.layers.iter().any(|it| (model.decoded_on_load)(it.scheme))
+    {
         return Err(
             "transformers takes this architecture only with one scheme for all layers".into()
         );
@@ -108,6 +124,10 @@ const BLOCK: usize = 128;
 const MARLIN_TILE: usize = 64;
 
 fn vllm(model: &Architecture, plan: &Plan) -> Result<(), Objection> {
+    if model.vllm_renumbers_layers && (!plan.has_one_scheme() || left(model, plan).next().is_some())
+    {
+        return Err("vllm takes this architecture only with one scheme for all layers".into());
+    }
     for layer in &plan.layers {
         let (scheme, name) = (layer.scheme, &layer.source.name);
         let tile = match () {
@@ -121,6 +141,8 @@ fn vllm(model: &Architecture, plan: &Plan) -> Result<(), Objection> {
             && scheme.block() != Scheme::FP8_BLOCK.block()
         {
             return Err(format!("vllm has no kernel for {scheme}").into());
+        } else if layer.is_expert() && scheme.scale_dtype() == DType::F32 && !layer.activations {
+            return Err("vllm runs FP8 experts only with FP8 activations".into());
         } else if layer.linear == Some(Linear::HEAD) {
             return Err("vllm raises on a quantized output head".into());
         } else if layer.is_expert() && layer.source.shape.iter().any(|it| it % tile != 0) {

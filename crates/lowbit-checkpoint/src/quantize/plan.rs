@@ -65,11 +65,25 @@ impl<'a> Plan<'a> {
                 format!("the {layout} layout is not known to suit this architecture").into()
             );
         }
+        let shape_of = |stack| {
+            let is_it = |source: &&Source| Stack::of(&source.name).is_some_and(|it| it.0 == stack);
+            choice.taken.iter().map(|(source, _)| source).find(is_it).map(|it| &it.shape)
+        };
+        let stacks = shape_of(Stack::GateUp).zip(shape_of(Stack::Down));
+        if architecture.is_some() && stacks.is_some_and(|(a, b)| Stack::are_transposed(a, b)) {
+            return Err("the input's experts are quantized along their outputs".into());
+        }
         // A loader that was asked for matters more than the last bit of a scale.
         let keep_exact = options.loaders.iter().all(|loader| *loader == Loader::Lowbit);
         for (source, scheme) in &choice.taken {
             let sources = match (layout, source.shape.len(), architecture) {
-                (Layout::GptOss, 2, _) if source.weight().is_none() => {
+                // Such a layer is left, unless the options single it out.
+                (Layout::GptOss, 2, _)
+                    if source.weight().is_none()
+                        && *scheme == options.scheme
+                        && options.include.is_empty()
+                        && options.schemes.is_empty() =>
+                {
                     plan.left.push((source.entries()[0], Reason::Layout));
                     continue;
                 }
@@ -150,7 +164,8 @@ impl<'a> Plan<'a> {
             let first = &self.layers[group[0]];
             let needs_one = first.scheme.global().is_some()
                 || first.scheme.block() == Block::Tensor
-                    && first.activations
+                    // A quantized input's activations may carry over.
+                    && (first.activations || first.source.weight().is_some())
                     && members().all(|it| it.kept.is_none());
             let global = |layer: &Layer<'a>| layer.kept?.global.map(|entry| entry.bytes);
             let has_one = members().all(|it| global(it).is_some() && global(it) == global(first));

@@ -1,9 +1,10 @@
 //! What a plan changes in the model's config.
 
+use super::loaders::decodes_on_load;
 use super::plan::{Plan, Request};
 use crate::architecture::{Architecture, Linear, Reason};
 use crate::layout::config::{self, Group};
-use crate::{Layout, described};
+use crate::{Layout, Loader, described};
 use lowbit::{Block, DType};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,34 +28,44 @@ pub(super) fn quantization_config(request: Request, plan: &Plan) -> Value {
     }
 }
 
-/// Adds to `settings`, whose first is the `quantization_config`, what `transformers` needs. Gives a
-/// note if that changes how the model runs.
+/// Adds to `settings`, whose first is the `quantization_config`, what these loaders need. Gives a note if
+/// that changes how the model runs.
 ///
-/// By default it decodes weights in the model's first call, and those with one-byte scales only to
-/// bf16. Told to `dequantize`, it decodes them as it loads, to any type, but all in one scheme.
-pub(super) fn suit_transformers(
+/// Told to `dequantize`, `transformers` decodes weights as it loads them. Otherwise it waits for a call
+/// of the whole model, which not every program makes, and decodes MX and NVFP4 only to bf16.
+pub(super) fn suit_loaders(
     request: Request,
     plan: &Plan,
+    loaders: &[Loader],
     settings: &mut Vec<(&'static str, Value)>,
 ) -> Option<String> {
-    let known =
-        request.model.architecture().filter(|_| plan.layout == Layout::CompressedTensors)?;
+    let (known, config) = (request.model.architecture()?, &request.input.config);
+    let decodes =
+        loaders.contains(&Loader::Transformers) && plan.layout == Layout::CompressedTensors;
+    let on_load = decodes && decodes_on_load(known, plan);
+    if on_load {
+        settings[0].1["dequantize"] = json!(true);
+    }
+
     // Older configs have the second name.
     let mut keys = vec!["dtype", "torch_dtype"];
-    keys.retain(|key| !request.input.config.get(key).is_null());
-    let is_bf16 =
-        !keys.is_empty() && keys.iter().all(|key| request.input.config.get(key) == "bfloat16");
-    let mut schemes = plan.layers.iter().map(|layer| layer.scheme);
-    let needs_bf16 = !is_bf16 && schemes.clone().any(|it| it.scale_dtype() != DType::F32);
-    if plan.has_one_scheme() {
-        if needs_bf16 || schemes.any(known.decoded_on_load) {
-            settings[0].1["dequantize"] = json!(true);
-        }
+    keys.retain(|key| !config.get(key).is_null());
+    let says = |dtype: &str| keys.iter().any(|key| config.get(key) == dtype);
+    let has_scales = |dtype| plan.layers.iter().any(|layer| layer.scheme.scale_dtype() == dtype);
+    let why = if decodes
+        && !on_load
+        && !says("bfloat16")
+        && (has_scales(DType::E8M0) || has_scales(DType::E4M3))
+    {
+        "transformers runs this mix of schemes in no other type"
+    } else if loaders.contains(&Loader::Vllm) && says("float16") && has_scales(DType::E8M0) {
+        "vllm's kernels for MX weights do not take float16 on every card"
+    } else {
         return None;
-    }
+    };
     keys.extend(keys.is_empty().then_some("dtype"));
-    settings.extend(keys.into_iter().filter(|_| needs_bf16).map(|key| (key, json!("bfloat16"))));
-    needs_bf16.then(|| "The config's dtype is now bfloat16, since transformers runs this mix of schemes in no other type".into())
+    settings.extend(keys.into_iter().map(|key| (key, json!("bfloat16"))));
+    Some(format!("The config's dtype is now bfloat16, since {why}"))
 }
 
 /// The modules whose matrices are left as floats. Where that list is all that a loader goes by, it is
@@ -82,6 +93,8 @@ type Members<'a> = BTreeMap<(&'static str, &'static str), BTreeSet<&'a [usize]>>
 /// Targets name what is quantized, where most producers target every `Linear` and list what is not. A
 /// loaded model can have linear layers that are in no file: a tied head, or a new classifier.
 fn groups(plan: &Plan, known: Option<&Architecture>) -> Vec<Group> {
+    let left: Vec<_> =
+        plan.left.iter().filter_map(|(entry, _)| known?.linear(entry.name)).collect();
     let mut groups: Vec<(Group, Members)> = Vec::new();
     for layer in &plan.layers {
         let (scheme, activations, experts) =
@@ -107,8 +120,27 @@ fn groups(plan: &Plan, known: Option<&Architecture>) -> Vec<Group> {
         }
     }
 
-    let plain = plan.left.iter().filter_map(|(entry, _)| known?.linear(entry.name));
-    let plain: BTreeSet<_> = plain.map(|linear| (linear.parent, linear.leaf)).collect();
+    let plain: BTreeSet<_> = left.iter().map(|linear| (linear.parent, linear.leaf)).collect();
+    // A layer may lack one of a joined group, as Gemma 4 does where values are keys. vLLM looks for
+    // them all, so the missing one goes with the others.
+    let all = || {
+        plan.layers.iter().flat_map(|layer| &layer.linear).chain(&left).filter(|it| !it.is_expert())
+    };
+    let present: BTreeSet<_> = all().map(|it| (it.parent, it.leaf, &it.numbers[..])).collect();
+    let somewhere: BTreeSet<_> = present.iter().map(|it| (it.0, it.1)).collect();
+    for Linear { parent, leaf, numbers, joined } in all() {
+        let is_missing = |it: &&str| {
+            somewhere.contains(&(parent, it)) && !present.contains(&(parent, it, numbers))
+        };
+        let owns = |members: &Members| {
+            members.get(&(*parent, *leaf)).is_some_and(|it| it.contains(&numbers[..]))
+        };
+        for missing in joined.split('+').filter(is_missing) {
+            for (_, members) in groups.iter_mut().filter(|(_, members)| owns(members)) {
+                members.entry((parent, missing)).or_default().insert(numbers);
+            }
+        }
+    }
     let everywhere = |key| {
         !plain.contains(key)
             && groups.iter().filter(|(_, members)| members.contains_key(key)).count() == 1

@@ -5,10 +5,13 @@ use crate::Checkpoint;
 use crate::container::Shard;
 use serde_json::Value;
 
-/// lowbit has never written a readable file with one of these in the name of a companion, unless it
-/// wrote a config too.
+/// Words in the names of tensors that quantizers add. A lone file with such a companion was never
+/// readable, so refusing it loses nothing that lowbit wrote.
 const QUANTIZERS_WORDS: [&str; 8] =
     ["scale", "zero", "quant", "smooth", "g_idx", "perm", "rotation", "offset"];
+
+/// Companions that are part of a weight's values, whoever wrote them.
+const PART_OF_THE_WEIGHT: [&str; 4] = ["pre_quant_scale", "svdquant", "zero_point", "g_idx"];
 
 /// The evidence that lowbit wrote a checkpoint.
 pub(super) enum Written {
@@ -21,8 +24,9 @@ pub(super) enum Written {
 impl Written {
     pub(super) fn new(checkpoint: &Checkpoint) -> Self {
         match checkpoint.describing_config().quantization() {
+            _ if !checkpoint.shards.iter().all(Shard::is_in_lowbits_style) => Self::Elsewhere,
             Some(config) if is_lowbits(config) => Self::ByItsConfig,
-            None if checkpoint.shards.iter().all(Shard::is_in_lowbits_style) => Self::ByItsStyle,
+            None => Self::ByItsStyle,
             _ => Self::Elsewhere,
         }
     }
@@ -30,15 +34,14 @@ impl Written {
     /// `ending` is a companion's name within its layer.
     pub(super) fn is_ordinary_parameter(&self, ending: &str) -> bool {
         match self {
-            Self::ByItsConfig => true,
+            Self::ByItsConfig => !PART_OF_THE_WEIGHT.iter().any(|word| ending.contains(word)),
             Self::ByItsStyle => !QUANTIZERS_WORDS.iter().any(|word| ending.contains(word)),
             Self::Elsewhere => false,
         }
     }
 }
 
-/// Other writers of these two layouts give a version, or name the modules that they leave in another
-/// way.
+/// Whether a config has the members that lowbit writes. Some other writers' configs have them too.
 fn is_lowbits(config: &Value) -> bool {
     match config["quant_method"].as_str() {
         Some("compressed-tensors") => {

@@ -59,7 +59,9 @@ fn gpt_oss_goes_to_its_own_layout_and_back() -> Result<()> {
     assert_eq!(header[format!("{DOWN}_blocks")]["shape"], json!([2, 1152, 18, 16]));
     assert_eq!(header[format!("{DOWN}_scales")]["shape"], json!([2, 1152, 18]));
 
+    let with_attention = QuantizeOptions { include: vec!["o_proj".into()], ..Scheme::MXFP4.into() };
     let own = model.scratch.path("own");
+    assert_eq!(quantize(&model.scratch.path("in"), &own, with_attention)?.layers.len(), 3);
     let for_lowbit = QuantizeOptions { loaders: vec![Loader::Lowbit], ..Scheme::MXFP4.into() };
     assert_eq!(quantize(&model.out(), &own, for_lowbit)?.layers[0].error, 0.0);
     assert_eq!(quantize(&own, &model.out(), Scheme::MXFP4)?.layout, Layout::GptOss);

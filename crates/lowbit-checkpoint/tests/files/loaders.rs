@@ -170,6 +170,8 @@ fn a_model_for_one_loader_says_why_it_is_not_for_the_other() -> Result<()> {
     let model = Model::decoder("qwen3_moe", MIXTURE);
     let report = model.quantize(options(Scheme::NVFP4, |it| it.loaders = vec![Vllm]))?;
     assert_eq!((report.runs_in, report.wrong_in[0].0), (vec![Vllm, Lowbit], Transformers));
+    let report = model.quantize(options(Scheme::FP8_ROW, |it| it.loaders = vec![Transformers]))?;
+    assert_eq!((report.runs_in, report.wrong_in[0].0), (vec![Transformers, Lowbit], Vllm));
     Ok(())
 }
 
@@ -177,11 +179,9 @@ fn a_model_for_one_loader_says_why_it_is_not_for_the_other() -> Result<()> {
 fn transformers_gets_fp4_in_the_models_own_type_unless_schemes_are_mixed() -> Result<()> {
     let model = Model::decoder("llama", LLAMA);
     let mixed = options(Scheme::FP8_ROW, |it| it.schemes = vec![("mlp".into(), Scheme::MXFP4)]);
-    for (asked, dtype, on_load) in [
-        (Scheme::FP8_ROW.into(), "float32", false),
-        (Scheme::MXFP4.into(), "float32", true),
-        (mixed, "bfloat16", false),
-    ] {
+    for (asked, dtype, on_load) in
+        [(Scheme::MXFP4.into(), "float32", true), (mixed, "bfloat16", false)]
+    {
         assert_eq!(model.quantize(asked)?.notes.len(), usize::from(dtype == "bfloat16"));
         assert_eq!(json_at(model.out().join("config.json"))["torch_dtype"], dtype);
         assert_eq!(model.config()["dequantize"] == true, on_load);
@@ -209,6 +209,9 @@ fn activations_are_announced_on_request_and_for_fp8_experts() -> Result<()> {
     assert_eq!(strategies(&llama, Scheme::FP8_BLOCK, true)?, ["group"]);
     assert_eq!(strategies(&mixture, Scheme::FP8_ROW, false)?, [json!("token"), Value::Null]);
     assert_refused(strategies(&llama, Scheme::NVFP4, true), &["NVFP4 with FP8"]);
+    let mut plain_experts = options(Scheme::FP8_BLOCK, |it| it.layout = Some(Layout::DeepSeek));
+    plain_experts.exclude.push(".experts.".into());
+    assert_refused(mixture.quantize(plain_experts), &["experts.0", "quantized in this layout"]);
     assert_eq!(mixture.quantize(Scheme::FP8_BLOCK)?.layout, Layout::DeepSeek);
     assert!(mixture.config()["modules_to_not_convert"].to_string().contains("layers.1.mlp.gate\""));
     Ok(())
@@ -312,5 +315,16 @@ fn an_older_folder_with_unshared_scales_opens_and_is_mended() -> Result<()> {
     }
     let globals = parts.map(|[.., global]| stored(&out.join("model.safetensors"), &global).1);
     assert_eq!(globals, [singles(&[112.0]), singles(&[112.0])]);
+    Ok(())
+}
+
+#[test]
+fn a_layer_that_lacks_one_of_a_joined_group_is_targeted_whole() -> Result<()> {
+    let names = ["0.self_attn.k", "0.self_attn.v", "1.self_attn.k"]
+        .map(|it| format!("layers.{it}_proj.weight"));
+    let model = Model::new("gemma4", &Vec::from_iter(names.iter().map(|it| (&**it, &[4, 64][..]))));
+    model.quantize(options(Scheme::FP8_ROW, |it| it.exclude = vec!["layers.0".into()]))?;
+    let targets = ["k", "v"].map(|it| format!(r"re:(.*\.)?(layers\.1\.self_attn\.{it}_proj)$"));
+    assert_eq!(model.config()["config_groups"]["group_0"]["targets"], json!(targets));
     Ok(())
 }

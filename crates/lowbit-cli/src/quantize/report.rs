@@ -57,8 +57,11 @@ impl Report {
         self.print_unquantized()?;
         let (before, after) = (size(done.sizes.input_bytes), size(done.sizes.output_bytes));
         let schemes: BTreeSet<_> = done.layers.iter().map(|it| it.scheme.to_string()).collect();
-        let (count, layout, schemes) =
-            (done.layers.len(), done.layout, Vec::from_iter(schemes).join(" and "));
+        let (count, layout, schemes) = (
+            done.layers.len(),
+            done.layout,
+            Vec::from_iter(schemes).join(" and ").replace("-divided", ""),
+        );
         print(format!(
             "\nQuantized {count} tensors to {schemes} on {device}, in the {layout} layout: {before} to {after}"
         ))?;
