@@ -3,7 +3,7 @@
 Usage: check_loaders.py LOWBIT [ARCHITECTURE...] [--variant NAME] [--shard I/N] [--save FILE]
        check_loaders.py LOWBIT --table FILE...
 
-Each model is converted in every scheme by default. Where that gives lowbit's own layout, the loaders
+Each model is converted in every scheme by default. Where that gives lowbit's layout, the loaders
 must fail loudly, and it is converted again for each loader alone. Wherever lowbit says that a model
 runs, its weights there must be the dequantized copy's, and in transformers so must its output.
 `--table` prints the manual's table from saved results. It needs vllm, transformers and accelerate,

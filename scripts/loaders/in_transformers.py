@@ -45,7 +45,7 @@ def distance(actual: Any, expected: Any) -> float:
 
 
 def check_replaced_layers(model: Any, config: dict[str, Any], expected: set[str]) -> None:
-    """With no GPU, DeepSeek's layout is decoded as it loads. With one, these layers are replaced."""
+    """With no GPU, DeepSeek's layout is decoded on load. With one, these layers are replaced."""
     with torch.device("meta"):
         empty = type(model)(model.config)
     settings = transformers.FineGrainedFP8Config.from_dict(config)

@@ -80,7 +80,7 @@ def expert_weights(layer: Any, plain: Any) -> Iterator[tuple[Any, Any]]:
         given = handed.args[0]
     for name in "w13", "w2":
         codes = given.get(name, getattr(layer, f"{name}_weight"))
-        scales = given.get(f"{name}_scale", getattr(layer, f"{name}_weight_scale", None))
+        scales: Any = given.get(f"{name}_scale", getattr(layer, f"{name}_weight_scale", None))
         wholes = given.get(f"{name}_scale_2", torch.ones(len(codes)))
         for expert, expected in enumerate(getattr(plain, f"{name}_weight")):
             parts = codes[expert], scales[expert], wholes[expert]

@@ -70,7 +70,7 @@ HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 MAMBA = {"mamba_d_state": 64, "mamba_chunk_size": 8}
 LATENT = {"head_dim": 64, "num_attention_heads": 4, "num_key_value_heads": 4, "kv_lora_rank": 512}
 # Where those sizes are not enough, and where a size must differ to bring in every kind of layer.
-SPECIAL: dict[str, dict[str, object]] = {
+SPECIAL: dict[str, dict[str, Any]] = {
     "bamba": {**MAMBA, "attn_layer_indices": [1]},
     "beit": {"out_features": None, "out_indices": None},
     "convnext": {"hidden_sizes": [128, 256], "depths": [1, 1], "num_stages": 2},

@@ -104,17 +104,20 @@ def loaded(folder: Path) -> Iterator[Any]:
         dtype="bfloat16",
         use_tqdm_on_load=False,
     ).create_engine_config()
-    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
-        with tempfile.TemporaryDirectory() as meeting:
-            distributed.init_distributed_environment(1, 0, f"file://{meeting}/store", 0, "gloo")
-            try:
-                distributed.initialize_model_parallel()
-                # A parameter that is never loaded then holds the same in every model.
-                with patch("torch.empty", lambda *sizes, **more: EMPTY(*sizes, **more).zero_()):
-                    model = utils.initialize_model(config)
-                get_model_loader(config.load_config).load_weights(model, config.model_config)
-                yield model
-            finally:
-                # transformers takes another path while there is a process group.
-                distributed.destroy_model_parallel()
-                distributed.destroy_distributed_environment()
+    with (
+        set_current_vllm_config(config),
+        set_default_torch_dtype(torch.bfloat16),
+        tempfile.TemporaryDirectory() as meeting,
+    ):
+        distributed.init_distributed_environment(1, 0, f"file://{meeting}/store", 0, "gloo")
+        try:
+            distributed.initialize_model_parallel()
+            # A parameter that is never loaded then holds the same in every model.
+            with patch("torch.empty", lambda *sizes, **more: EMPTY(*sizes, **more).zero_()):
+                model = utils.initialize_model(config)
+            get_model_loader(config.load_config).load_weights(model, config.model_config)
+            yield model
+        finally:
+            # transformers takes another path while there is a process group.
+            distributed.destroy_model_parallel()
+            distributed.destroy_distributed_environment()

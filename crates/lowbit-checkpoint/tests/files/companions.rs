@@ -38,14 +38,7 @@ fn only_known_companions_are_let_through() -> Result<()> {
 
 #[test]
 fn what_lowbit_wrote_beside_an_ordinary_parameter_keeps_opening() -> Result<()> {
-    let groups = json!({"group_0": {"format": "float-quantized"}});
-    let mut config = json!({"quant_method": "compressed-tensors", "config_groups": groups});
-    let in_model = |config| values(&Scratch::new().model(config, &beside(&["a.foo"])), "a.weight");
-    assert_eq!(in_model(config.clone())?, [3.0]);
-    config["version"] = json!("0.21.0");
-    assert_refused(in_model(config), &["a.foo"]);
-
-    // A file with no config, as lowbit lays it out: the widest types first, and a padded header.
+    // As lowbit lays out a file: the widest types first, and a padded header.
     let file = |name: &str| {
         let mut header = json!({
             name: {"data_offsets": [0, 4], "dtype": "F32", "shape": [1]},
@@ -55,12 +48,25 @@ fn what_lowbit_wrote_beside_an_ordinary_parameter_keeps_opening() -> Result<()> 
         .to_string()
         .into_bytes();
         header.resize(256, b' ');
-        let bytes =
-            [256u64.to_le_bytes().into(), header, singles(&[2.0, 2.0]), vec![0x3C]].concat();
-        values(&Scratch::new().put("in", bytes), "a.weight")
+        [256u64.to_le_bytes().into(), header, singles(&[2.0, 2.0]), vec![0x3C]].concat()
     };
-    assert_eq!(file("a.alpha")?, [3.0]);
-    assert_refused(file("a.pre_quant_scale"), &["cannot apply"]);
+    let alone = |name| values(&Scratch::new().put("in", file(name)), "a.weight");
+    assert_eq!(alone("a.alpha")?, [3.0]);
+    assert_refused(alone("a.pre_quant_scale"), &["cannot apply"]);
+
+    let groups = json!({"group_0": {"format": "float-quantized"}});
+    let mut config = json!({"quant_method": "compressed-tensors", "config_groups": groups});
+    let in_model = |config: &Value, bytes: Vec<u8>| {
+        let scratch = Scratch::new();
+        let folder = scratch.model(config.clone(), &[]);
+        scratch.put("model/model.safetensors", bytes);
+        values(&folder, "a.weight")
+    };
+    assert_eq!(in_model(&config, file("a.layer_scale"))?, [3.0]);
+    assert_refused(in_model(&config, file("a.pre_quant_scale")), &["cannot apply"]);
+    assert_refused(in_model(&config, safetensors(&beside(&["a.foo"]))), &["a.foo"]);
+    config["version"] = json!("0.21.0");
+    assert_refused(in_model(&config, file("a.foo")), &["a.foo"]);
     Ok(())
 }
 
