@@ -147,7 +147,7 @@ class Trial:
         for options in OPTIONS if self.variant == "whole" else [MIXED]:
             if (report := self.convert(options)) and report["layout"] != "lowbit":
                 yield from (f"{options}: {it}" for it in self.faults_of(report))
-        if not self.why_not_in_vllm and "not know" in str(self.convert("--scheme fp8-row")):
+        if not self.why_not_in_vllm and "not know this" in str(self.convert("--scheme fp8-row")):
             yield "vllm loads this architecture, and lowbit says that it does not"
 
 

@@ -9,6 +9,7 @@ mod options;
 mod plan;
 mod settings;
 mod source;
+mod targets;
 
 use crate::architecture::{Model, Reason};
 use crate::calibration::{self, Removed};

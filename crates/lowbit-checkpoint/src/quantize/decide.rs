@@ -7,7 +7,7 @@ use crate::{Contents, Layout, Loader, QuantizeOptions, Result};
 use lowbit::Scheme;
 
 /// The loaders besides lowbit that the result must be right in.
-pub(super) fn required(model: &Model, options: &QuantizeOptions) -> Vec<Loader> {
+fn required(model: &Model, options: &QuantizeOptions) -> Vec<Loader> {
     let named: Vec<_> =
         options.loaders.iter().copied().filter(|it| *it != Loader::Lowbit).collect();
     match model {
@@ -18,7 +18,7 @@ pub(super) fn required(model: &Model, options: &QuantizeOptions) -> Vec<Loader> 
 }
 
 /// Whether lowbit's own layout is what was asked for.
-pub(super) fn wants_own_layout(options: &QuantizeOptions) -> bool {
+fn wants_own_layout(options: &QuantizeOptions) -> bool {
     let only_lowbit = options.loaders.iter().all(|it| *it == Loader::Lowbit);
     only_lowbit && options.layout.map_or(!options.loaders.is_empty(), |it| it == Layout::Lowbit)
 }

@@ -12,6 +12,9 @@ use lowbit::{Block, DType, Device};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+/// Bounds the tensors that a stack is split into. Real models have a few hundred experts.
+const MAX_EXPERTS: usize = 1 << 14;
+
 /// Why a plan will not do.
 #[derive(Clone, Debug)]
 pub(super) struct Objection {
@@ -57,33 +60,14 @@ impl<'a> Plan<'a> {
     ) -> Result<Self, Objection> {
         let mut plan = Self { layout, layers: Vec::new(), left: choice.left.clone() };
         let architecture = request.model.architecture().filter(|_| layout != Layout::Lowbit);
-        if let Some(known) = architecture
-            && (layout == Layout::DeepSeek && !known.takes_deepseeks_layout
-                || layout == Layout::GptOss && !known.takes_gpt_oss_layout)
-        {
-            return Err(
-                format!("the {layout} layout is not known to suit this architecture").into()
-            );
-        }
-        let shape_of = |stack| {
-            let is_it = |source: &&Source| Stack::of(&source.name).is_some_and(|it| it.0 == stack);
-            choice.taken.iter().map(|(source, _)| source).find(is_it).map(|it| &it.shape)
-        };
-        let stacks = shape_of(Stack::GateUp).zip(shape_of(Stack::Down));
-        if architecture.is_some() && stacks.is_some_and(|(a, b)| Stack::are_transposed(a, b)) {
-            return Err("the input's experts are quantized along their outputs".into());
-        }
+        architecture.map_or(Ok(()), |known| check_suits(layout, known, choice))?;
         // A loader that was asked for matters more than the last bit of a scale.
         let keep_exact = options.loaders.iter().all(|loader| *loader == Loader::Lowbit);
+        let has_patterns = !options.include.is_empty() || !options.schemes.is_empty();
         for (source, scheme) in &choice.taken {
             let sources = match (layout, source.shape.len(), architecture) {
-                // Such a layer is left, unless the options single it out.
-                (Layout::GptOss, 2, _)
-                    if source.weight().is_none()
-                        && *scheme == options.scheme
-                        && options.include.is_empty()
-                        && options.schemes.is_empty() =>
-                {
+                // That layout holds only experts. Patterns could mean to add this layer, so they rule it out.
+                (Layout::GptOss, 2, _) if source.weight().is_none() && !has_patterns => {
                     plan.left.push((source.entries()[0], Reason::Layout));
                     continue;
                 }
@@ -184,6 +168,24 @@ impl<'a> Plan<'a> {
     }
 }
 
+/// Refuses a layout that loaders do not take this architecture, or its stacks of experts, in.
+fn check_suits(layout: Layout, known: &Architecture, choice: &Choice) -> Result<(), Objection> {
+    let shape_of = |stack| {
+        let is_it = |source: &&Source| Stack::of(&source.name).is_some_and(|it| it.0 == stack);
+        choice.taken.iter().map(|(source, _)| source).find(is_it).map(|it| &it.shape)
+    };
+    let stacks = shape_of(Stack::GateUp).zip(shape_of(Stack::Down));
+    if layout == Layout::DeepSeek && !known.takes_deepseeks_layout
+        || layout == Layout::GptOss && !known.takes_gpt_oss_layout
+    {
+        Err(format!("the {layout} layout is not known to suit this architecture").into())
+    } else if stacks.is_some_and(|(gate_up, down)| Stack::are_transposed(gate_up, down)) {
+        Err("the input's experts are quantized along their outputs".into())
+    } else {
+        Ok(())
+    }
+}
+
 /// The linear layer that a loader will find a tensor in.
 fn linear(request: Request, known: &Architecture, name: &str) -> Result<Linear, Objection> {
     let is_untied = request.input.config.get("tie_word_embeddings") == false;
@@ -202,6 +204,7 @@ fn experts_of<'a>(stack: &Source<'a>, known: &Architecture) -> Result<Vec<Source
         Objection::from(cause).unless([format!(".{ending}.")])
     };
     let (parent, leaves) = match (Stack::of(&stack.name), &known.expert_parts) {
+        _ if stack.shape[0] > MAX_EXPERTS => return Err(refuse()),
         (Some((Stack::GateUp, parent)), Some(parts)) => (parent, &parts[..2]),
         (Some((Stack::Down, parent)), Some(parts)) => (parent, &parts[2..]),
         _ => return Err(refuse()),
