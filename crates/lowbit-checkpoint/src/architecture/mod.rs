@@ -77,8 +77,8 @@ impl Linear {
     pub(crate) fn leading_parts(&self, rows: usize, cols: usize) -> Vec<usize> {
         match () {
             // The queries are about as wide as the input.
-            () if is_in(HOLDS_QKV, self.leaf) => vec![cols, rows.saturating_sub(cols) / 2],
-            () if is_in(HOLDS_GATE_AND_UP, self.leaf) => vec![rows / 2],
+            () if HOLDS_QKV.contains(&self.leaf) => vec![cols, rows.saturating_sub(cols) / 2],
+            () if HOLDS_GATE_AND_UP.contains(&self.leaf) => vec![rows / 2],
             () if self.joined.ends_with(self.leaf) => Vec::new(),
             () => vec![rows],
         }
@@ -103,10 +103,6 @@ fn match_end(name: &str, pattern: &str) -> Option<Vec<usize>> {
     Some(numbers)
 }
 
-fn is_in(words: &str, word: &str) -> bool {
-    words.split_whitespace().any(|it| it == word)
-}
-
 fn module_of(name: &str) -> &str {
     name.strip_suffix(".weight").unwrap_or(name)
 }
@@ -119,7 +115,14 @@ impl Architecture {
     /// The linear layer that a tensor is the weight of.
     pub(crate) fn linear(&self, name: &str) -> Option<Linear> {
         let (path, own) = name.strip_suffix(".weight")?.rsplit_once('.')?;
-        self.linear.iter().filter(|_| self.tower(name).is_none()).find_map(|&(parent, leaves)| {
+        if self.tower(name).is_some() {
+            return None;
+        }
+        // Comparing last letters first passes over most rows quickly.
+        let may_match = |parent: &str| {
+            parent.ends_with('#') || path.as_bytes().last() == parent.as_bytes().last()
+        };
+        self.linear.iter().filter(|(parent, _)| may_match(parent)).find_map(|&(parent, leaves)| {
             let numbers = match_end(path, parent)?;
             leaves.split(' ').find_map(|joined| {
                 let leaf = joined.split('+').find(|leaf| *leaf == own)?;
@@ -149,7 +152,7 @@ impl Architecture {
 }
 
 fn tower(name: &str) -> Option<&str> {
-    name.split('.').find(|part| is_in(TOWERS, part))
+    name.split('.').find(|part| TOWERS.contains(part))
 }
 
 /// What a checkpoint says that it is.
@@ -207,13 +210,13 @@ fn special(name: &str) -> Option<Reason> {
     let leaf = leaf_of(name);
     match () {
         () if leaf.ends_with("bias") => Some(Reason::NotAMatrix),
-        () if name.split('.').any(|part| is_in(HEADS, part)) || name == "output.weight" => {
+        () if name.split('.').any(|part| HEADS.contains(&part)) || name == "output.weight" => {
             Some(Reason::Head)
         }
-        () if leaf.contains("embed") || leaf.contains("embd") || is_in(EMBEDDINGS, leaf) => {
+        () if leaf.contains("embed") || leaf.contains("embd") || EMBEDDINGS.contains(&leaf) => {
             Some(Reason::Embedding)
         }
-        () if is_in(GATES, leaf) || name.contains(".router.") => Some(Reason::Router),
+        () if GATES.contains(&leaf) || name.contains(".router.") => Some(Reason::Router),
         () => None,
     }
 }
@@ -229,7 +232,8 @@ impl Model {
         let Some(name) = named.as_str().filter(|name| !name.is_empty()) else {
             return Self::Unnamed;
         };
-        let found = ARCHITECTURES.iter().find(|it| is_in(it.types, name));
+        let found =
+            ARCHITECTURES.iter().find(|it| it.types.split_whitespace().any(|it| it == name));
         found.map_or_else(|| Self::Unknown(name.into()), Self::Known)
     }
 

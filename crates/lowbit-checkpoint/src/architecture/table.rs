@@ -5,23 +5,35 @@ use crate::Loader::{Transformers, Vllm};
 use lowbit::Block;
 
 /// Tables that are looked up, besides those with "embed" or "embd" in their names.
-pub(super) const EMBEDDINGS: &str = "wte wpe shared relative_position_bias_table";
+pub(super) const EMBEDDINGS: &[&str] = &["wte", "wpe", "shared", "relative_position_bias_table"];
 /// Modules that make up an output head. A tied head is in no file.
-pub(super) const HEADS: &str =
-    "lm_head embed_out proj_out cls predictions classifier pre_classifier
-    score qa_outputs pooler head vocab_transform vocab_projector generator_predictions
-    generator_lm_head discriminator_predictions text_projection visual_projection";
+#[rustfmt::skip]
+pub(super) const HEADS: &[&str] = &[
+    "lm_head", "embed_out", "proj_out", "cls", "predictions", "classifier", "pre_classifier",
+    "score", "qa_outputs", "pooler", "head", "vocab_transform", "vocab_projector",
+    "generator_predictions", "generator_lm_head", "discriminator_predictions", "text_projection",
+    "visual_projection",
+];
 /// Routers, and the small matrices that gate a block or set a state-space model's step.
-pub(super) const GATES: &str =
-    "gate router ffn_gate_inp shared_expert_gate in_proj_a in_proj_b in_proj_ba x_proj dt_proj";
+#[rustfmt::skip]
+pub(super) const GATES: &[&str] = &[
+    "gate", "router", "ffn_gate_inp", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba",
+    "x_proj", "dt_proj",
+];
 /// Models beside the language model, and the projectors from them into it.
-pub(super) const TOWERS: &str = "vision_tower vision_model visual audio_tower multi_modal_projector
-    connector embed_vision embed_audio mtp";
+#[rustfmt::skip]
+pub(super) const TOWERS: &[&str] = &[
+    "vision_tower", "vision_model", "visual", "audio_tower", "multi_modal_projector", "connector",
+    "embed_vision", "embed_audio", "mtp",
+];
 /// The names of linear layers in architectures that have no row.
 pub(super) const OTHER_LINEAR: &str = "wq wk wv wo qkv to_q to_k to_v linear1 linear2 W_pack";
 /// Layers that a file holds already joined.
-pub(super) const HOLDS_QKV: &str = "qkv_proj query_key_value c_attn Wqkv in_proj_qkv in_proj_qkvz";
-pub(super) const HOLDS_GATE_AND_UP: &str = "gate_up_proj input_linear Wi";
+#[rustfmt::skip]
+pub(super) const HOLDS_QKV: &[&str] = &[
+    "qkv_proj", "query_key_value", "c_attn", "Wqkv", "in_proj_qkv", "in_proj_qkvz",
+];
+pub(super) const HOLDS_GATE_AND_UP: &[&str] = &["gate_up_proj", "input_linear", "Wi"];
 /// The endings of tensors that hold a matrix for each expert.
 pub(super) const STACKS: [(&str, Stack); 7] = [
     ("experts.gate_up_proj", Stack::GateUp),

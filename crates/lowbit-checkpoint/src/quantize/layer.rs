@@ -2,7 +2,7 @@
 
 use super::joined::SharedScale;
 use super::plan::Objection;
-use super::source::Source;
+use super::source::{Source, amax_bits};
 use crate::architecture::Linear;
 use crate::container::Planned;
 use crate::described::Description;
@@ -54,10 +54,6 @@ fn exact_twin(weight: &Weight, wanted: Scheme) -> Option<Scheme> {
     let fits =
         same_scales && weight.scheme.block() == wanted.block() && from.to_ocp() == to.to_ocp();
     weight.scheme.with_element(wanted.element()).ok().filter(|_| fits)
-}
-
-fn singles(bytes: &[u8]) -> impl Iterator<Item = f32> {
-    bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value))
 }
 
 fn scalar(tensor: &Tensor) -> Result<f32> {
@@ -144,18 +140,13 @@ impl<'a> Layer<'a> {
     /// The largest magnitude of this tensor or one that it is joined with: of the codes if they are
     /// kept, and else of the values.
     fn amax(&self, source: &Source) -> Result<f32> {
-        // NaN is above all, except that a two-level scheme counts only finite values.
-        let limit = if self.scheme.global().is_some() { f32::MAX.to_bits() } else { u32::MAX };
         let (host, mut amax) = (Device::host(), 0);
         for piece in &source.pieces(self.scheme) {
-            let values = match self.kept {
-                Some(weight) => source.codes(weight, &host, piece)?.codes().clone(),
-                None => source.values(&host, piece)?,
+            let largest = match self.kept {
+                Some(weight) => amax_bits(source.codes(weight, &host, piece)?.codes())?,
+                None => source.amax_bits(piece)?,
             };
-            amax = values.cast(DType::F32)?.with_bytes(|bytes| {
-                let magnitudes = singles(bytes).map(|value| value.abs().to_bits());
-                magnitudes.map(|bits| if bits <= limit { bits } else { 0 }).fold(amax, u32::max)
-            })?;
+            amax = amax.max(largest);
         }
         Ok(f32::from_bits(amax))
     }

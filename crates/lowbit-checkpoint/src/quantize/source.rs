@@ -89,6 +89,21 @@ impl<'a> Source<'a> {
         weight.load_piece(device, &piece.within(self.origin, self.height))
     }
 
+    /// As [`amax_bits`] gives for a piece's values. Most models are in 16 bits, and are read in place.
+    pub(super) fn amax_bits(&self, piece: &Piece) -> Result<u32> {
+        let host = Device::host();
+        if let Stored::Plain(entry) = self.stored
+            && let Some(dtype @ (DType::BF16 | DType::F16)) = entry.dtype()
+        {
+            let bytes = entry.bytes_of(&piece.within(self.origin, self.height).values(), 16);
+            let magnitudes =
+                bytes.as_chunks().0.iter().map(|&it| i16::from_le_bytes(it) & i16::MAX);
+            let largest = magnitudes.fold(0, i16::max).to_le_bytes();
+            return amax_bits(&host.tensor_from_bytes(&largest, dtype, [1])?);
+        }
+        amax_bits(&self.values(&host, piece)?)
+    }
+
     pub(super) fn values(&self, device: &Device, piece: &Piece) -> Result<Tensor> {
         let stored = piece.within(self.origin, self.height);
         Ok(match self.stored {
@@ -112,4 +127,14 @@ fn columns(entry: Entry, device: &Device, piece: &Piece) -> Result<Tensor> {
         bytes.extend_from_slice(entry.bytes_of(&(start..start + rows), dtype.bits()));
     }
     Ok(device.tensor_from_bytes(&bytes, dtype, [k, rows])?.transpose()?.contiguous()?)
+}
+
+/// The bits of the largest magnitude, as an f32. Magnitudes order as their bits do, with NaN above all.
+pub(super) fn amax_bits(values: &Tensor) -> Result<u32> {
+    // Every CPU has a vector maximum of signed integers.
+    let largest = values.cast(DType::F32)?.with_bytes(|bytes| {
+        let magnitudes = bytes.as_chunks().0.iter().map(|&it| i32::from_le_bytes(it) & i32::MAX);
+        magnitudes.fold(0, i32::max)
+    })?;
+    Ok(largest as u32)
 }

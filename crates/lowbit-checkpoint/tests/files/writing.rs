@@ -67,6 +67,24 @@ fn pieces_give_what_the_whole_tensor_gives_in_every_scheme() -> Result<()> {
 }
 
 #[test]
+fn halves_take_the_whole_tensors_scale_in_every_piece() -> Result<()> {
+    let (scratch, host) = (Scratch::new(), Device::host());
+    let mut numbers = Random::new(2).normals(1100 * 1024);
+    numbers[1090 * 1024] = -77.0;
+    for (dtype, name) in [(DType::BF16, "BF16"), (DType::F16, "F16")] {
+        let original = host.tensor(&numbers, [1100, 1024])?.cast(dtype)?;
+        let input = scratch
+            .put("in", safetensors(&[("a.weight", name, &[1100, 1024], original.to_bytes()?)]));
+        for scheme in [Scheme::FP8_TENSOR, Scheme::NVFP4] {
+            quantize(&input, &scratch.path("out"), scheme)?;
+            let expected = original.quantize(scheme)?.dequantize(DType::F32)?.to_vec::<f32>()?;
+            assert!(values(&scratch.path("out"), "a.weight")? == expected, "{scheme} of {dtype}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_tensor_larger_than_the_devices_largest_buffer_converts() -> Result<()> {
     let (scratch, device) = (Scratch::new(), Device::parse("wgpu")?);
     // As f32 it would take 130 MiB, and WebGPU's default limit is 128.
