@@ -90,7 +90,7 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
     "xlm-roberta": {"position_embedding_type": "absolute"},
     "ministral": {"head_dim": 64},
-    "nemotron": {"head_dim": 64, "num_key_value_heads": 1},
+    "nemotron": {"head_dim": 128, "num_key_value_heads": 1},
     "qwen3_vl_moe_text": {"norm_topk_prob": True},
     "gemma3": {"mm_tokens_per_image": 49},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
