@@ -199,7 +199,7 @@ fn linear(request: Request, known: &Architecture, name: &str) -> Result<Linear, 
 /// The matrices of a stack of experts, under the names that loaders take them by.
 fn experts_of<'a>(stack: &Source<'a>, known: &Architecture) -> Result<Vec<Source<'a>>, Objection> {
     let refuse = || {
-        let ending = stack.name.trim_end_matches(".weight").rsplitn(3, '.').nth(1).unwrap_or("");
+        let ending = stack.name.trim_end_matches(".weight").rsplit('.').nth(1).unwrap_or("");
         let cause = format!("loaders do not take the stacked experts {:?} quantized", stack.name);
         Objection::from(cause).unless([format!(".{ending}.")])
     };

@@ -57,7 +57,8 @@ impl<'a> Source<'a> {
         let [_, n, k] = matrices(&self.shape);
         let block = self.weight().map_or(1, |weight| block_rows(weight.scheme));
         // Packed codes must also be cut between bytes.
-        let is_whole = runs == 1 || n.is_multiple_of(runs * block) && (n / runs * k) % 4 == 0;
+        let is_whole =
+            runs == 1 || n.is_multiple_of(runs * block) && (n / runs * k).is_multiple_of(4);
         let (shape, origin) = (vec![n / runs, k], (matrix, run * n / runs));
         is_whole.then(|| Self { name, shape, transposed: false, origin, ..self.clone() })
     }
