@@ -108,9 +108,10 @@ class Trial:
 
     def faults_of(self, report: dict[str, Any]) -> Iterator[str]:
         folders = self.converted, self.copy
+        opened = functools.partial(in_transformers.open_folder, self.converted)
+        if "transformers" not in report["runs_in"] and not failure_of(opened):
+            yield "transformers opens a model that is not for it"
         if report["layout"] == "lowbit":
-            if not failure_of(lambda: in_transformers.open_folder(self.converted)):
-                yield "transformers takes lowbit's layout"
             if not failure_of(lambda: in_vllm.load(self.converted)):
                 yield "vllm takes lowbit's layout"
             copy = functools.partial(in_transformers.load, self.copy)

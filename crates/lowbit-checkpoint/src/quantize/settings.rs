@@ -46,6 +46,11 @@ pub(super) fn suit_loaders(
     let on_load = decodes && decodes_on_load(known, plan);
     if on_load {
         settings[0].1["dequantize"] = json!(true);
+    } else if !decodes && plan.layout == Layout::CompressedTensors {
+        // `transformers` might run this model wrongly with no complaint. It alone reads a nested config
+        // in place of the outer one, and it raises an error that quotes this text.
+        settings[0].1["quantization_config"] =
+            json!({"config_groups": "only vllm runs this model correctly"});
     }
 
     // Older configs have the second name.

@@ -170,6 +170,7 @@ fn a_model_for_one_loader_says_why_it_is_not_for_the_other() -> Result<()> {
     let model = Model::decoder("qwen3_moe", MIXTURE);
     let report = model.quantize(options(Scheme::NVFP4, |it| it.loaders = vec![Vllm]))?;
     assert_eq!((report.runs_in, report.wrong_in[0].0), (vec![Vllm, Lowbit], Transformers));
+    assert!(model.config()["quantization_config"].to_string().contains("only vllm"));
     let report = model.quantize(options(Scheme::FP8_ROW, |it| it.loaders = vec![Transformers]))?;
     assert_eq!((report.runs_in, report.wrong_in[0].0), (vec![Transformers, Lowbit], Vllm));
     Ok(())
