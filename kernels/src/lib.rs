@@ -12,10 +12,9 @@
     clippy::needless_range_loop
 )]
 
-pub mod cast;
 mod input;
 pub mod isa;
-pub mod matmul;
+pub mod ops;
 pub mod packing;
 pub mod quantize;
 pub mod rounding;

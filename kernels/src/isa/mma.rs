@@ -186,7 +186,7 @@ pub(super) fn w_word(
 /// Moves weights that came straight from memory into the instruction's register order, once. Left
 /// alone, NVIDIA's assembler moves them again for each strip. `zero` must be 0, and not provably so.
 #[cube]
-pub fn settle_weights(w: &mut Array<u32>, zero: u32, #[comptime] shape: Fragments) {
+pub fn pin_register_order(w: &mut Array<u32>, zero: u32, #[comptime] shape: Fragments) {
     if shape.mma.band_rows() > 1 {
         #[unroll]
         for i in 0..shape.bands * shape.mma.band_rows() * shape.words {

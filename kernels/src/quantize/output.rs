@@ -27,7 +27,7 @@ pub struct Codes {
 impl Codes {
     /// Writes `encode(value / scale)` for this unit's values, which must be zero outside the
     /// tensor. A scale that is not a divisor gives zero codes.
-    pub(crate) fn store(
+    pub fn store(
         &mut self,
         patch: &Patch,
         values: &Array<f32>,
@@ -74,7 +74,7 @@ impl Codes {
 /// A quantized tensor that a kernel writes in one pass, each team one block.
 #[derive(CubeType, CubeLaunch)]
 pub struct Quantizer {
-    pub(super) patches: Patches,
+    pub patches: Patches,
     codes: Codes,
     scales: Words,
     global: ComptimeOption<Input>,
@@ -111,7 +111,7 @@ impl Quantizer {
     }
 
     /// [`Quantizer::store`], for values that are zero outside the tensor.
-    pub(super) fn store_padded(&mut self, patch: &Patch, values: &Array<f32>) {
+    pub fn store_padded(&mut self, patch: &Patch, values: &Array<f32>) {
         let (scheme, floats) = comptime![(self.scheme, patch.shape.target.floats())];
         let global = global_bits(&self.global);
         let code = scale_code(patch.amax(values), global, scheme, floats);

@@ -90,7 +90,7 @@ pub const TILE: usize = 128;
 pub enum Order {
     /// One after another, row by row.
     Rows,
-    /// Each cube takes a strip of a square tile, and a tile's strips follow one another.
+    /// Each cube takes a panel of a square tile, and a tile's panels follow one another.
     Tiles,
     /// The same for a transposed input. Adjacent teams take adjacent rows, which are adjacent in
     /// memory, and tiles come in the order of their twins in the untransposed tensor.
@@ -99,7 +99,7 @@ pub enum Order {
 
 impl PatchShape {
     /// The same patches, in cubes that are wide enough to span a tile.
-    pub fn in_strips(self) -> Self {
+    pub fn in_panels(self) -> Self {
         let team = self.team.min(self.target.max_units() / self.tile_across());
         Self { team, units: (team * self.tile_across()).max(Self::UNITS), ..self }
     }
@@ -109,14 +109,14 @@ impl PatchShape {
         TILE / self.cols()
     }
 
-    /// The patches down a cube's strip of a tile.
-    pub fn strip_down(self) -> usize {
+    /// The patches down a cube's panel of a tile.
+    pub fn panel_down(self) -> usize {
         self.per_cube() / self.tile_across()
     }
 
-    /// The strips of a tile.
-    pub fn strips(self) -> usize {
-        TILE / (self.strip_down() * self.rows)
+    /// The panels of a tile.
+    pub fn panels(self) -> usize {
+        TILE / (self.panel_down() * self.rows)
     }
 }
 
@@ -129,7 +129,7 @@ pub struct Patches {
     height: usize,
     count: usize,
     #[cube(comptime)]
-    pub(crate) shape: PatchShape,
+    pub shape: PatchShape,
     #[cube(comptime)]
     order: Order,
     /// Whether there is only one row of patches, which saves a division.
@@ -140,11 +140,11 @@ pub struct Patches {
 /// One unit's share of its team's patch.
 #[derive(CubeType)]
 pub struct Patch {
-    pub(crate) number: usize,
+    pub number: usize,
     /// Its place among its cube's patches, in the order of their numbers.
-    pub(crate) slot: usize,
-    pub(crate) row: usize,
-    pub(crate) col: usize,
+    pub slot: usize,
+    pub row: usize,
+    pub col: usize,
     /// The rows that lie inside the tensor: none, for a surplus team.
     rows: usize,
     /// The patch's shape.
@@ -155,43 +155,43 @@ pub struct Patch {
 #[cube]
 impl Patches {
     /// This unit's share, if its cube has this number.
-    pub(crate) fn share(&self, cube: usize) -> Patch {
+    pub fn share(&self, cube: usize) -> Patch {
         let (shape, order) = comptime![(self.shape, self.order)];
         let team = UNIT_POS as usize / shape.team;
-        let bands = (self.height + (shape.rows - 1)) / shape.rows;
+        let patch_rows = (self.height + (shape.rows - 1)) / shape.rows;
         let (number, slot, exists) = if comptime![order == Order::Rows] {
             (cube * shape.per_cube() + team, team, true.runtime())
         } else {
-            let (across, down) = (shape.tile_across(), shape.strip_down());
+            let (across, down) = (shape.tile_across(), shape.panel_down());
             let (tiles_across, tiles_down) =
                 (self.across / across, (self.height + (TILE - 1)) / TILE);
             let (matrix, tile) = (
-                cube / shape.strips() / (tiles_across * tiles_down),
-                cube / shape.strips() % (tiles_across * tiles_down),
+                cube / shape.panels() / (tiles_across * tiles_down),
+                cube / shape.panels() % (tiles_across * tiles_down),
             );
             let (tile_row, tile_col, row, col) = if comptime![order == Order::Tiles] {
                 (tile / tiles_across, tile % tiles_across, team / across, team % across)
             } else {
                 (tile % tiles_down, tile / tiles_down, team % down, team / down)
             };
-            let band = (tile_row * shape.strips() + cube % shape.strips()) * down + row;
+            let patch_row = (tile_row * shape.panels() + cube % shape.panels()) * down + row;
             (
-                (matrix * bands + band) * self.across + tile_col * across + col,
+                (matrix * patch_rows + patch_row) * self.across + tile_col * across + col,
                 row * across + col,
-                band < bands,
+                patch_row < patch_rows,
             )
         };
 
         // A surplus team has no rows, and a place that is safe to look at.
         let nearest = usize::min(number, self.count - 1);
-        let band = if comptime![self.flat] { 0usize.runtime() } else { nearest / self.across };
+        let patch_row = if comptime![self.flat] { 0usize.runtime() } else { nearest / self.across };
         let (row, rows) = if shape.rows == 1 {
-            (band, 1usize.runtime())
+            (patch_row, 1usize.runtime())
         } else {
-            let top = band % bands * shape.rows;
-            (band / bands * self.height + top, self.height - top)
+            let top = patch_row % patch_rows * shape.rows;
+            (patch_row / patch_rows * self.height + top, self.height - top)
         };
-        let col = (nearest - band * self.across) * shape.cols();
+        let col = (nearest - patch_row * self.across) * shape.cols();
         Patch {
             number,
             slot,
@@ -217,7 +217,7 @@ impl Patch {
     }
 
     /// Whether this unit speaks for a patch that exists.
-    pub(crate) fn leads(&self) -> bool {
+    pub fn leads(&self) -> bool {
         UNIT_POS as usize % comptime![self.shape.team] == 0 && self.rows > 0
     }
 
@@ -256,7 +256,7 @@ impl Patch {
 
 /// The bits of the largest magnitude of a unit's values.
 #[cube]
-pub(crate) fn largest(
+pub fn largest(
     values: &Array<f32>,
     #[comptime] shape: PatchShape,
     #[comptime] finite_only: bool,

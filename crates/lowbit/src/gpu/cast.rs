@@ -8,8 +8,8 @@ use crate::backend::{Buffer, CastWork};
 use crate::tensor::packed_size;
 use cubecl::prelude::ComptimeOptionArgs;
 use lowbit_formats::Block;
-use lowbit_kernels::cast::{CastPlan, ExtentLaunch, cast as kernel};
 use lowbit_kernels::isa::Target;
+use lowbit_kernels::ops::cast::{CastPlan, ExtentLaunch, cast as kernel};
 use lowbit_kernels::packing::{RUN, words_for};
 
 /// The words of input that each unit keeps in flight.

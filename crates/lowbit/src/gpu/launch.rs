@@ -8,7 +8,9 @@ use cubecl::ir::{DeviceProperties, ElemType};
 use cubecl::prelude::*;
 use cubecl_runtime::kernel::PrecompiledSource;
 use lowbit_kernels::isa::barrier;
-use lowbit_kernels::{Input, Scales, Words, cast, matmul, quantize, rounding};
+use lowbit_kernels::ops::quantize::{Partials, PartialsLaunch};
+use lowbit_kernels::ops::{cast, matmul};
+use lowbit_kernels::{Input, Scales, Words, quantize, rounding};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -145,8 +147,8 @@ arguments!(ReadWrite:
     lowbit_kernels::WordsArg => Words,
     quantize::CodesLaunch => quantize::Codes,
     quantize::QuantizerLaunch => quantize::Quantizer,
-    quantize::PartialsLaunch => quantize::Partials,
-    ComptimeOptionArgs<quantize::Partials> => ComptimeOption<quantize::Partials>,
+    PartialsLaunch => Partials,
+    ComptimeOptionArgs<Partials> => ComptimeOption<Partials>,
     matmul::EpilogueLaunch => matmul::Epilogue,
     barrier::WatchdogLaunch => barrier::Watchdog
 );

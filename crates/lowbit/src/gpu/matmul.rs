@@ -13,7 +13,7 @@ use lowbit_formats::Format;
 use lowbit_kernels::Scales;
 use lowbit_kernels::isa::barrier::WatchdogLaunch;
 use lowbit_kernels::isa::tma::{ByteMatrix, TileMap};
-use lowbit_kernels::matmul::*;
+use lowbit_kernels::ops::matmul::*;
 use lowbit_kernels::packing::RUN;
 
 struct Launcher<'a> {
@@ -111,9 +111,9 @@ impl Launcher<'_> {
         let access = match self.plan.kernel {
             Kernel::Streamed(plan) => Access::Pieces(plan.len),
             Kernel::Tiled(_) => Access::Pieces(RUN),
-            Kernel::Tensor(_) => Access::Pieces(row_alignment(factor.codes.dtype())),
+            Kernel::Mma(_) => Access::Pieces(row_alignment(factor.codes.dtype())),
             // Only the copy engine reads these.
-            Kernel::Specialised(_) => Access::Gather,
+            Kernel::Wgmma(_) => Access::Gather,
         };
         let codes = self.gpu.input(&factor.codes, access, self.plan.request.target)?;
         Ok(OperandLaunch::new(codes, self.scales(factor, &factor.inner)?))
@@ -157,10 +157,10 @@ impl Launcher<'_> {
             Kernel::Tiled(plan) => {
                 launch!(gpu, tiled_product::TiledProduct, cubes, TiledPlan::UNITS, x, w, problem, epilogue; plan)
             }
-            Kernel::Tensor(plan) => {
-                launch!(gpu, tensor_product::TensorProduct, cubes, plan.units(), x, w, problem, epilogue; plan)
+            Kernel::Mma(plan) => {
+                launch!(gpu, mma_product::MmaProduct, cubes, plan.units(), x, w, problem, epilogue; plan)
             }
-            Kernel::Specialised(plan) => {
+            Kernel::Wgmma(plan) => {
                 let mapped = |operand, factor: &Factor, tile| {
                     let matrix = factor.byte_matrix().expect("the planner checked");
                     // SAFETY: the matrix is the tensor's rows and their padding, which its buffer
@@ -177,8 +177,8 @@ impl Launcher<'_> {
                 // A kernel that traps never writes its flag, so the output can stand in for one.
                 let flag = gpu.words(self.timeout_flag.unwrap_or(output), 1);
                 let watchdog = WatchdogLaunch::new(self.timeout_flag.is_some().into(), flag);
-                use specialised_product as kernel;
-                launch!(gpu, kernel::SpecialisedProduct, resident, plan.units(), a, b, problem, epilogue, watchdog, resident; plan);
+                use wgmma_product as kernel;
+                launch!(gpu, kernel::WgmmaProduct, resident, plan.units(), a, b, problem, epilogue, watchdog, resident; plan);
             }
         }
         Ok(())

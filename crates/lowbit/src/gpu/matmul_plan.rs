@@ -7,8 +7,8 @@ use crate::backend::{Factor, MatmulPath, MatmulWork};
 use crate::{Error, Result};
 use lowbit_formats::{Block, DType};
 use lowbit_kernels::isa::Target;
-use lowbit_kernels::matmul::{
-    InnerScales, OperandType, Request, SpecialisedPlan, StreamedPlan, TensorPlan, TiledPlan,
+use lowbit_kernels::ops::matmul::{
+    BlockScales, MmaPlan, OperandType, Request, StreamedPlan, TiledPlan, WgmmaPlan,
 };
 use lowbit_kernels::packing::{RUN, word_group};
 use std::{sync::LazyLock, thread::available_parallelism};
@@ -29,8 +29,8 @@ static CORES: LazyLock<usize> = LazyLock::new(|| available_parallelism().map_or(
 pub(super) enum Kernel {
     Streamed(StreamedPlan),
     Tiled(TiledPlan),
-    Tensor(TensorPlan),
-    Specialised(SpecialisedPlan),
+    Mma(MmaPlan),
+    Wgmma(WgmmaPlan),
 }
 
 pub(super) struct Plan {
@@ -47,12 +47,12 @@ fn operand_type(factor: &Factor) -> OperandType {
     let (scales, scale_rows) =
         match factor.inner.as_ref().map(|inner| (inner.scales.dtype(), inner.block)) {
             Some((DType::E8M0 | DType::E4M3, Block::Tile { cols, .. })) => {
-                (InnerScales::Short(cols as usize), 1)
+                (BlockScales::Folded(cols as usize), 1)
             }
             Some((_, Block::Tile { rows, cols })) => {
-                (InnerScales::Long(cols as usize), rows as usize)
+                (BlockScales::Promoted(cols as usize), rows as usize)
             }
-            _ => (InnerScales::None, 1),
+            _ => (BlockScales::None, 1),
         };
     OperandType { format: factor.codes.format(), scales, scale_rows }
 }
@@ -63,9 +63,8 @@ impl Kernel {
         // With few rows the product is bound by memory, and a warpgroup's tile would be mostly empty.
         let suits =
             request.m > 64 && work.x.byte_matrix().is_some() && work.w.byte_matrix().is_some();
-        let specialised =
-            suits.then(|| SpecialisedPlan::new(&request)).flatten().map(Self::Specialised);
-        let tensor = std::iter::once_with(move || TensorPlan::new(&request).map(Self::Tensor));
+        let specialised = suits.then(|| WgmmaPlan::new(&request)).flatten().map(Self::Wgmma);
+        let tensor = std::iter::once_with(move || MmaPlan::new(&request).map(Self::Mma));
         specialised.into_iter().chain(tensor.flatten())
     }
 
@@ -104,8 +103,8 @@ impl Kernel {
         match self {
             Self::Streamed(plan) => (plan.rows, plan.tile_n()),
             Self::Tiled(plan) => (plan.tile_m, plan.tile_n),
-            Self::Tensor(plan) => plan.tile(),
-            Self::Specialised(plan) => plan.tile(),
+            Self::Mma(plan) => plan.tile(),
+            Self::Wgmma(plan) => plan.tile(),
         }
     }
 
@@ -114,8 +113,8 @@ impl Kernel {
         let (step, iterations) = match self {
             Self::Streamed(plan) => (plan.team * plan.len, 1),
             Self::Tiled(_) => (RUN, 2 + RUN / 4),
-            Self::Tensor(plan) => (plan.depth, plan.stage_iterations()),
-            Self::Specialised(plan) => (plan.wgmma.depth(), 1),
+            Self::Mma(plan) => (plan.depth, plan.stage_iterations()),
+            Self::Wgmma(plan) => (plan.wgmma.depth(), 1),
         };
         (target.max_iterations() / iterations).saturating_mul(step) / SLICE_STEP * SLICE_STEP
     }
@@ -170,8 +169,7 @@ impl Plan {
         } else {
             reported.map_or(USUAL_MULTIPROCESSORS, |count| count as usize)
         };
-        let resident =
-            if target.on_cpu() || matches!(kernel, Kernel::Specialised(_)) { 1 } else { 2 };
+        let resident = if target.on_cpu() || matches!(kernel, Kernel::Wgmma(_)) { 1 } else { 2 };
         let for_speed = match tuning.slices {
             Some(slices) => work.k.div_ceil(slices.clamp(1, MAX_SLICES)),
             None => {
@@ -191,10 +189,10 @@ impl Plan {
         let (kernel, instruction, decodes, short_accumulator) = match self.kernel {
             Kernel::Streamed(_) => ("streamed", "f32 fma".to_owned(), narrow, false),
             Kernel::Tiled(_) => ("tiled", "f32 fma".to_owned(), narrow, false),
-            Kernel::Tensor(plan) => {
+            Kernel::Mma(plan) => {
                 ("tensor", plan.mma.to_string(), plan.decodes(), plan.mma.short_accumulator)
             }
-            Kernel::Specialised(plan) => {
+            Kernel::Wgmma(plan) => {
                 ("specialised", plan.wgmma.to_string(), plan.swaps(), plan.wgmma.is_fp8())
             }
         };

@@ -21,7 +21,7 @@ use cubecl::server::Handle;
 use failures::Unread;
 use lowbit_formats::Format;
 use lowbit_kernels::isa::{Target, wgmma::Wgmma};
-pub use lowbit_kernels::matmul::Tuning;
+pub use lowbit_kernels::ops::matmul::Tuning;
 pub use lowbit_kernels::source::KernelSource;
 use lowbit_kernels::source::offline_properties;
 use matmul_plan::Plan;

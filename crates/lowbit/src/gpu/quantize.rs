@@ -9,8 +9,9 @@ use cubecl::prelude::ComptimeOptionArgs;
 use lowbit_formats::{Block, DType, Format, Scheme};
 use lowbit_kernels::InputLaunch;
 use lowbit_kernels::isa::{Target, arithmetic::Division};
+use lowbit_kernels::ops::quantize::{self as kernels, *};
 use lowbit_kernels::packing::{RUN, words_for};
-use lowbit_kernels::quantize::{self as kernels, *};
+use lowbit_kernels::quantize::*;
 
 /// A tensor's patches, and the work that they serve.
 pub(crate) struct Tiling<'a> {
@@ -50,7 +51,7 @@ impl<'a> Tiling<'a> {
             Block::Tensor => PatchShape::row(work.pitch.min(PatchShape::STREAMING_COLS), target),
             Block::Row => PatchShape::row(work.pitch, target),
         };
-        let shape = if order == Order::Rows { shape } else { shape.in_strips() };
+        let shape = if order == Order::Rows { shape } else { shape.in_panels() };
         let across =
             if order == Order::Rows { work.pitch } else { work.pitch.next_multiple_of(TILE) }
                 .div_ceil(shape.cols());
@@ -91,7 +92,7 @@ impl<'a> Tiling<'a> {
         if self.order == Order::Rows {
             self.count().div_ceil(self.shape.per_cube())
         } else {
-            self.tiles() * self.shape.strips()
+            self.tiles() * self.shape.panels()
         }
     }
 

@@ -6,7 +6,7 @@ use crate::backend::CastWork;
 use crate::gpu::{Gpu, cast};
 use crate::tensor::packed_size;
 use crate::{DType, Device, Format, Layout, Overflow, Result, Target, Tensor};
-use lowbit_kernels::cast::CastPlan;
+use lowbit_kernels::ops::cast::CastPlan;
 
 /// All that a cast's kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

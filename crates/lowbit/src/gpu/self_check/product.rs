@@ -10,7 +10,7 @@ use crate::gpu::matmul_plan::{Kernel, Plan};
 use crate::gpu::{Gpu, Tuning, matmul};
 use crate::{DType, Device, Layout, Result, Target, Tensor};
 use lowbit_formats::codec;
-use lowbit_kernels::matmul::Request;
+use lowbit_kernels::ops::matmul::Request;
 
 /// Long enough to go round any ring of stages, and ragged.
 const K: usize = 1040;

@@ -2,7 +2,7 @@
 //! are used once, and staging them in shared memory would only add a copy.
 
 use super::epilogue::Epilogue;
-use super::work::{Operand, Problem, Side};
+use super::work::{Operand, Problem, Role};
 use crate::isa::Target;
 use crate::isa::team::{Fold, reduce_each};
 use crate::packing::copy;
@@ -51,13 +51,13 @@ pub fn streamed_product(
         let mut weights = Array::<f32>::new(cols * len);
         #[unroll]
         for j in 0..cols {
-            let row = work.row(Side::Weights, first_col + j);
+            let row = work.row(Role::Weights, first_col + j);
             let values = w.values(&w.codes.load_packed(row, k, len), row, k, len);
             copy::<f32>(&values, 0usize, &mut weights, j * len, len);
         }
         #[unroll]
         for i in 0..rows {
-            let row = work.row(Side::Activations, i);
+            let row = work.row(Role::Activations, i);
             let values = x.values(&x.codes.load_packed(row, k, len), row, k, len);
             #[unroll]
             for step in 0..len {

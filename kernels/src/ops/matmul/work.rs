@@ -5,7 +5,7 @@ use crate::{Input, Scales};
 use cubecl::prelude::*;
 
 /// Row tiles that sweep the weights together, so that both operands are reused from L2.
-const BAND: usize = 8;
+const ROW_TILES_TOGETHER: usize = 8;
 
 /// The run-time shape of a batch of products, with K cut into slices.
 #[derive(CubeType, CubeLaunch)]
@@ -63,20 +63,21 @@ impl Problem {
         let (whole, tile) = self.matrix_of(tile, across, cursor, tile_m);
 
         let down = (whole.m + (tile_m - 1)) / tile_m;
-        let band_start = tile / (across * BAND) * BAND;
-        let band_height =
-            usize::max(usize::min(down, band_start + BAND), band_start + 1) - band_start;
-        let in_band = tile - band_start * across;
+        let first_row_tile = tile / (across * ROW_TILES_TOGETHER) * ROW_TILES_TOGETHER;
+        let row_tiles =
+            usize::max(usize::min(down, first_row_tile + ROW_TILES_TOGETHER), first_row_tile + 1)
+                - first_row_tile;
+        let within = tile - first_row_tile * across;
         // Groups leave spare tiles, which start past the last row and have no K.
         let exists = tile < down * across;
         let k_start = slice * self.slice_len;
         Work {
             m_start: select(
                 exists,
-                (band_start + in_band % band_height) * tile_m,
+                (first_row_tile + within % row_tiles) * tile_m,
                 usize::max(whole.m, 1),
             ),
-            n_start: select(exists, in_band / band_height * tile_n, 0usize),
+            n_start: select(exists, within / row_tiles * tile_n, 0usize),
             k_start,
             k_end: select(exists, usize::min(k_start + self.slice_len, whole.k_end), 0usize),
             m: usize::max(whole.m, 1),
@@ -178,9 +179,9 @@ pub(super) fn new_cursor() -> Array<usize> {
     Array::<usize>::new(3usize)
 }
 
-/// One side of a product.
+/// Which operand of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Side {
+pub(super) enum Role {
     Activations,
     Weights,
 }
@@ -189,10 +190,10 @@ pub(super) enum Side {
 impl Work {
     /// The operand's row for row `offset` of the tile. Past the edge it is the last row, whose
     /// products are computed again and dropped.
-    pub fn row(&self, #[comptime] side: Side, offset: usize) -> usize {
-        match side {
-            Side::Activations => self.x_first + usize::min(self.m_start + offset, self.m - 1),
-            Side::Weights => self.w_first + usize::min(self.n_start + offset, self.n - 1),
+    pub fn row(&self, #[comptime] role: Role, offset: usize) -> usize {
+        match role {
+            Role::Activations => self.x_first + usize::min(self.m_start + offset, self.m - 1),
+            Role::Weights => self.w_first + usize::min(self.n_start + offset, self.n - 1),
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use super::epilogue::Epilogue;
 use super::ring::{Mapped, Ring};
-use super::specialised_plan::{CONSUMERS, SpecialisedPlan};
+use super::wgmma_plan::{CONSUMERS, WgmmaPlan};
 use super::work::{Operand, Problem, Work, new_cursor};
 use crate::Words;
 use crate::isa::barrier::Watchdog;
@@ -18,14 +18,14 @@ use lowbit_formats::Format;
 /// Computes every `stride`th tile, from the cube's own number on. `a` and `b` are the operands in
 /// the instruction's order.
 #[cube(launch_unchecked, create_dummy_kernel)]
-pub fn specialised_product(
+pub fn wgmma_product(
     a: &Mapped,
     b: &Mapped,
     problem: &Problem,
     epilogue: &mut Epilogue,
     watchdog: &mut Watchdog,
     stride: usize,
-    #[comptime] plan: SpecialisedPlan,
+    #[comptime] plan: WgmmaPlan,
 ) {
     let mut ring = Ring::new(plan);
     let first = select(CUBE_POS < stride, CUBE_POS, problem.cubes);
@@ -121,7 +121,7 @@ fn consume(
 /// The tile's row that is this unit's row `i` of A. Decoded weights may take any, and take adjacent
 /// ones, so that their outputs pair up along N.
 #[cube]
-fn a_row(#[comptime] i: usize, #[comptime] plan: SpecialisedPlan) -> usize {
+fn a_row(#[comptime] i: usize, #[comptime] plan: WgmmaPlan) -> usize {
     let (top, row) = (UNIT_POS as usize / WARPGROUP * A_ROWS, wgmma::first_row());
     if plan.swaps() { top + row + row % 8 + i } else { top + row + 8 * i }
 }
@@ -133,15 +133,15 @@ fn stage_scales(
     b: &Operand,
     work: &Work,
     k: usize,
-    #[comptime] plan: SpecialisedPlan,
+    #[comptime] plan: WgmmaPlan,
 ) -> Array<f32> {
     // Steps of one block ask for its scale in the same words, so it is loaded once.
     let sharing = plan.a.folded_runs().unwrap_or(STEPS);
-    let b_scale = b.scale(work.row(plan.sides.1, 0usize), k);
+    let b_scale = b.scale(work.row(plan.roles.1, 0usize), k);
     let mut scales = Array::<f32>::new(2 * STEPS);
     #[unroll]
     for i in 0..2 * STEPS {
-        let row = work.row(plan.sides.0, a_row(i % 2, plan));
+        let row = work.row(plan.roles.0, a_row(i % 2, plan));
         scales[i] = a.scale(row, k + i / 2 / sharing * sharing * RUN) * b_scale;
     }
     scales
@@ -154,7 +154,7 @@ fn pair_at(
     tile: usize,
     row: usize,
     bit: usize,
-    #[comptime] plan: SpecialisedPlan,
+    #[comptime] plan: WgmmaPlan,
 ) -> u32 {
     let (shape, bits) = (plan.copies().0, 2 * plan.a.format.bits());
     let (words, chunks) = (shape.bytes / 4, shape.bytes / 16);
@@ -176,7 +176,7 @@ fn decode_weights(
     tile: usize,
     scales: &Array<f32>,
     registers: &mut Array<u32>,
-    #[comptime] plan: SpecialisedPlan,
+    #[comptime] plan: WgmmaPlan,
 ) {
     let (format, target) = (plan.a.format, plan.target);
     let bits = format.bits() as usize;

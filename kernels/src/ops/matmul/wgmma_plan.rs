@@ -1,7 +1,7 @@
 //! How a product is laid on warpgroups and the copy engine.
 
-use super::request::{InnerScales, OperandType, Request};
-use super::work::Side;
+use super::request::{BlockScales, OperandType, Request};
+use super::work::Role;
 use crate::isa::Target;
 use crate::isa::barrier::BARRIER_BYTES;
 use crate::isa::tma::TileShape;
@@ -15,15 +15,15 @@ pub(super) const ALIGNMENT: usize = 1024;
 /// More stages than this only delay the first product.
 const MAX_STAGES: usize = 8;
 
-/// The comptime shape of [`super::specialised_product()`].
+/// The comptime shape of [`super::wgmma_product()`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SpecialisedPlan {
+pub struct WgmmaPlan {
     /// The instruction.
     pub wgmma: Wgmma,
     /// The operand that is A, and the one that is B. Weights that need decoding must be A, which
     /// can come from registers. Otherwise activations are, since a unit holds only two rows of A,
     /// and so needs only two of their scales.
-    pub(super) sides: (Side, Side),
+    pub(super) roles: (Role, Role),
     pub(super) a: OperandType,
     pub(super) b: OperandType,
     pub(super) stages: usize,
@@ -32,19 +32,19 @@ pub struct SpecialisedPlan {
     pub(super) target: Target,
 }
 
-impl SpecialisedPlan {
+impl WgmmaPlan {
     /// The plan, if the chip has the instructions and they take these operands as they are.
     pub fn new(request: &Request) -> Option<Self> {
         let Request { x, w, target, tuning, .. } = *request;
         let fp8 =
             |it: OperandType| matches!(it.format, Format::E4M3 | Format::E5M2) && !it.is_folded();
         let decodable = w.format.is_narrow()
-            && x.scales == InnerScales::None
+            && x.scales == BlockScales::None
             && (x.format == Format::BF16 || x.format == Format::F16 && !w.is_folded());
-        let (sides, a, b, read_as) = match () {
+        let (roles, a, b, read_as) = match () {
             () if !target.has_warpgroups() => return None,
-            () if fp8(x) && fp8(w) => ((Side::Activations, Side::Weights), x, w, x.format),
-            () if decodable => ((Side::Weights, Side::Activations), w, x, x.format),
+            () if fp8(x) && fp8(w) => ((Role::Activations, Role::Weights), x, w, x.format),
+            () if decodable => ((Role::Weights, Role::Activations), w, x, x.format),
             () => return None,
         };
         let promotes =
@@ -53,7 +53,7 @@ impl SpecialisedPlan {
         let widest = if promotes { 192 } else { 256 };
         let n = match tuning.tile {
             Some((m, n)) => {
-                Some(if sides.0 == Side::Weights { (n, m) } else { (m, n) })
+                Some(if roles.0 == Role::Weights { (n, m) } else { (m, n) })
                     .filter(|tile| tile.0 == CONSUMERS * A_ROWS)?
                     .1
             }
@@ -67,7 +67,7 @@ impl SpecialisedPlan {
             && (!b.scales_sums() || b.scale_rows.is_multiple_of(n));
         let mut plans = (1..=MAX_STAGES).rev().map(|stages| Self {
             wgmma,
-            sides,
+            roles,
             a,
             b,
             stages,
@@ -92,7 +92,7 @@ impl SpecialisedPlan {
 
     /// Whether weights are A, and activations B.
     pub fn swaps(self) -> bool {
-        self.sides.0 == Side::Weights
+        self.roles.0 == Role::Weights
     }
 
     /// The tiles that are copied for each stage: of activations, and of weights.

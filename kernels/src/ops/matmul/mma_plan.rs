@@ -1,7 +1,7 @@
 //! How a product is laid on a chip's matrix instruction.
 
 use super::request::{OperandType, Request};
-use super::work::Side;
+use super::work::Role;
 use crate::isa::Target;
 use crate::isa::mma::{BAND, Fragments, Mma};
 use crate::packing::{RUN, words_for};
@@ -35,9 +35,9 @@ impl Feed {
     }
 }
 
-/// The comptime shape of [`super::tensor_product()`].
+/// The comptime shape of [`super::mma_product()`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct TensorPlan {
+pub struct MmaPlan {
     /// The instruction.
     pub mma: Mma,
     x: OperandType,
@@ -93,7 +93,7 @@ fn shapes(request: &Request, strip: usize) -> Vec<Shape> {
     }
 }
 
-impl TensorPlan {
+impl MmaPlan {
     /// The plan, if the chip has an instruction that is exact for these operands.
     pub fn new(request: &Request) -> Option<Self> {
         let Request { x, w, tuning, target, .. } = *request;
@@ -159,23 +159,23 @@ impl TensorPlan {
         target.mma(format, format).filter(|_| steady(64)).map(|mma| (mma, 64))
     }
 
-    pub(super) fn operand(self, side: Side) -> OperandType {
-        if side == Side::Weights { self.w } else { self.x }
+    pub(super) fn operand(self, role: Role) -> OperandType {
+        if role == Role::Weights { self.w } else { self.x }
     }
 
-    pub(super) fn feed(self, side: Side) -> Feed {
+    pub(super) fn feed(self, role: Role) -> Feed {
         Feed::new(
-            self.operand(side).format,
-            if side == Side::Weights { self.mma.w } else { self.mma.x },
+            self.operand(role).format,
+            if role == Role::Weights { self.mma.w } else { self.mma.x },
         )
     }
 
     fn feeds(self) -> [Feed; 2] {
-        [Side::Activations, Side::Weights].map(|side| self.feed(side))
+        [Role::Activations, Role::Weights].map(|role| self.feed(role))
     }
 
-    pub(super) fn tile_rows(self, side: Side) -> usize {
-        if side == Side::Weights { self.tile().1 } else { self.tile().0 }
+    pub(super) fn tile_rows(self, role: Role) -> usize {
+        if role == Role::Weights { self.tile().1 } else { self.tile().0 }
     }
 
     /// The rows and columns of a cube's tile.
@@ -208,7 +208,7 @@ impl TensorPlan {
             mma: self.mma,
             bands: self.wave_tile.1 / BAND,
             words: self.lane_runs() * words_for(RUN, self.mma.w),
-            terms: self.feed(Side::Activations).terms(),
+            terms: self.feed(Role::Activations).terms(),
             units: self.units(),
         }
     }

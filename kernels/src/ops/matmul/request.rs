@@ -6,13 +6,13 @@ use lowbit_formats::Format;
 
 /// How an operand's scales change along K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum InnerScales {
+pub enum BlockScales {
     /// They do not.
     None,
     /// They do, every so many values, and a code times its scale is exactly a bf16.
-    Short(usize),
+    Folded(usize),
     /// They do, every so many values, and may be any f32.
-    Long(usize),
+    Promoted(usize),
 }
 
 /// What the planner knows of an operand.
@@ -21,7 +21,7 @@ pub struct OperandType {
     /// The format of its codes.
     pub format: Format,
     /// Its scales along K.
-    pub scales: InnerScales,
+    pub scales: BlockScales,
     /// The rows that share each of them.
     pub scale_rows: usize,
 }
@@ -29,7 +29,7 @@ pub struct OperandType {
 impl OperandType {
     /// The adjacent runs that share a scale which is folded into their values, if there is one.
     pub(super) fn folded_runs(self) -> Option<usize> {
-        if let InnerScales::Short(every) = self.scales { Some(every / RUN) } else { None }
+        if let BlockScales::Folded(every) = self.scales { Some(every / RUN) } else { None }
     }
 
     pub(super) fn is_folded(self) -> bool {
@@ -38,12 +38,12 @@ impl OperandType {
 
     /// Whether its scales are applied to sums.
     pub(super) fn scales_sums(self) -> bool {
-        matches!(self.scales, InnerScales::Long(_))
+        matches!(self.scales, BlockScales::Promoted(_))
     }
 
     /// Whether sums over `depth` values have one scale.
     pub(super) fn is_steady_over(self, depth: usize) -> bool {
-        !matches!(self.scales, InnerScales::Long(every) if every < depth)
+        !matches!(self.scales, BlockScales::Promoted(every) if every < depth)
     }
 }
 

@@ -1,12 +1,12 @@
 //! The product on a matrix instruction, kind through a pipeline of shared-memory stages.
 
 use super::epilogue::Epilogue;
+use super::mma_plan::{Feed, MmaPlan};
 use super::stage::Stages;
-use super::tensor_plan::{Feed, TensorPlan};
-use super::work::{Operand, Problem, Side, Work};
+use super::work::{Operand, Problem, Role, Work};
 use crate::isa::convert::widen_to_f16;
 use crate::isa::copy::{commit_copies, wait_for_copies};
-use crate::isa::mma::{lane_group, lane_row, multiply, output_place, settle_weights};
+use crate::isa::mma::{lane_group, lane_row, multiply, output_place, pin_register_order};
 use crate::isa::widen::{take_bf16, widen_to_bf16};
 use crate::packing::{RUN, copy, part, words_for};
 use cubecl::prelude::*;
@@ -14,12 +14,12 @@ use lowbit_formats::Format;
 
 /// Computes one tile for each cube.
 #[cube(launch_unchecked, create_dummy_kernel)]
-pub fn tensor_product(
+pub fn mma_product(
     x: &Operand,
     w: &Operand,
     problem: &Problem,
     epilogue: &mut Epilogue,
-    #[comptime] plan: TensorPlan,
+    #[comptime] plan: MmaPlan,
 ) {
     let (mma, shape, target) = (plan.mma, plan.fragments(), plan.target);
     let (outputs, ahead) = (shape.outputs(), plan.stages - 1);
@@ -28,8 +28,8 @@ pub fn tensor_product(
     let (top, left) =
         (wave / plan.waves.1 * plan.wave_tile.0, wave % plan.waves.1 * plan.wave_tile.1);
 
-    let mut x_stages = Stages::new(Side::Activations, plan);
-    let mut w_stages = Stages::new(Side::Weights, plan);
+    let mut x_stages = Stages::new(Role::Activations, plan);
+    let mut w_stages = Stages::new(Role::Weights, plan);
     #[unroll]
     for stage in 0..ahead {
         let k = work.k_start + stage * plan.depth;
@@ -58,8 +58,8 @@ pub fn tensor_product(
         for step in 0..plan.depth / plan.step {
             let at = Place { stage, k, first_run: step * plan.step / RUN };
             let mut weights = fragments(&w_stages, w, &work, &at, left, 0usize, plan.wave_tile.1);
-            if comptime![plan.feed(Side::Weights) == Feed::Direct] {
-                settle_weights(&mut weights, k as u32 % 2, shape);
+            if comptime![plan.feed(Role::Weights) == Feed::Direct] {
+                pin_register_order(&mut weights, k as u32 % 2, shape);
             }
             #[unroll]
             for strip in 0..plan.strips() {
@@ -128,9 +128,9 @@ struct Place {
 /// The scale of a tile row's sums over the step at column `k`.
 #[cube]
 fn step_scale(stages: &Stages, operand: &Operand, work: &Work, offset: usize, k: usize) -> f32 {
-    let side = comptime![stages.side];
-    if comptime![stages.plan.operand(side).scales_sums()] {
-        operand.scale(work.row(side, offset), k)
+    let role = comptime![stages.role];
+    if comptime![stages.plan.operand(role).scales_sums()] {
+        operand.scale(work.row(role, offset), k)
     } else {
         1.0f32.runtime()
     }
@@ -147,9 +147,9 @@ fn fragments(
     #[comptime] below: usize,
     #[comptime] rows: usize,
 ) -> Array<u32> {
-    let (side, plan) = comptime![(stages.side, stages.plan)];
-    let (kind, mma, runs, target) = (plan.operand(side), plan.mma, plan.lane_runs(), plan.target);
-    let feed = plan.feed(side);
+    let (role, plan) = comptime![(stages.role, stages.plan)];
+    let (kind, mma, runs, target) = (plan.operand(role), plan.mma, plan.lane_runs(), plan.target);
+    let feed = plan.feed(role);
     let count = comptime![words_for(RUN, mma.w)];
     let mut words = Array::<u32>::new(rows / mma.strip() * feed.terms() * runs * count);
     #[unroll]
@@ -176,7 +176,7 @@ fn fragments(
                 let sharing = kind.folded_runs().unwrap_or(1);
                 let block_start = at.first_run + lane_group(mma) * runs + i / sharing * sharing;
                 let scale = operand
-                    .scale(work.row(side, stages.tile_row(row + below)), at.k + block_start * RUN);
+                    .scale(work.row(role, stages.tile_row(row + below)), at.k + block_start * RUN);
                 let pairs =
                     widen_to_bf16(&codes, scale, kind.is_folded(), RUN, kind.format, target);
                 copy::<u32>(&pairs, 0usize, &mut words, start, count);

@@ -1,7 +1,7 @@
 //! An operand's tiles in shared memory, as packed codes, in a ring of stages.
 
-use super::tensor_plan::{Feed, TensorPlan};
-use super::work::{Operand, Side, Work};
+use super::mma_plan::{Feed, MmaPlan};
+use super::work::{Operand, Role, Work};
 use crate::Words;
 use crate::isa::{convert::halve_as_fnuz, copy::start_copy, mma::BAND};
 use crate::packing::{RUN, access_width, copy, part, word_of, words_for};
@@ -12,44 +12,44 @@ use cubecl::prelude::*;
 pub(super) struct Stages {
     shared: Words,
     #[cube(comptime)]
-    pub side: Side,
+    pub role: Role,
     #[cube(comptime)]
-    pub plan: TensorPlan,
+    pub plan: MmaPlan,
 }
 
-impl TensorPlan {
+impl MmaPlan {
     /// The chunks in one row of a stage.
-    fn row_chunks(self, side: Side) -> usize {
-        words_for(self.depth, self.operand(side).format) / 4
+    fn row_chunks(self, role: Role) -> usize {
+        words_for(self.depth, self.operand(role).format) / 4
     }
 
-    fn stage_chunks(self, side: Side) -> usize {
-        self.tile_rows(side) * self.row_chunks(side)
+    fn stage_chunks(self, role: Role) -> usize {
+        self.tile_rows(role) * self.row_chunks(role)
     }
 
     /// The chunks that each unit copies into a stage.
-    fn unit_chunks(self, side: Side) -> usize {
-        self.stage_chunks(side).div_ceil(self.units())
+    fn unit_chunks(self, role: Role) -> usize {
+        self.stage_chunks(role).div_ceil(self.units())
     }
 
     /// Whether codes can go to shared memory without passing through registers.
-    fn copies_directly(self, side: Side) -> bool {
-        self.target.copies_asynchronously() && self.feed(side) != Feed::Halved
+    fn copies_directly(self, role: Role) -> bool {
+        self.target.copies_asynchronously() && self.feed(role) != Feed::Halved
     }
 
     /// The shared memory of all stages.
     pub(super) fn stage_bytes(self) -> usize {
-        16 * self.stages * (self.stage_chunks(Side::Activations) + self.stage_chunks(Side::Weights))
+        16 * self.stages * (self.stage_chunks(Role::Activations) + self.stage_chunks(Role::Weights))
     }
 }
 
 #[cube]
 impl Stages {
-    pub fn new(#[comptime] side: Side, #[comptime] plan: TensorPlan) -> Stages {
-        let width = comptime![access_width(RUN, plan.operand(side).format)];
+    pub fn new(#[comptime] role: Role, #[comptime] plan: MmaPlan) -> Stages {
+        let width = comptime![access_width(RUN, plan.operand(role).format)];
         Stages {
-            shared: Words::shared(4 * plan.stages * plan.stage_chunks(side), width),
-            side,
+            shared: Words::shared(4 * plan.stages * plan.stage_chunks(role), width),
+            role,
             plan,
         }
     }
@@ -57,18 +57,18 @@ impl Stages {
     /// Where word `word` of a row lies. Chunks are permuted by the row, so that eight rows which
     /// are read at the same column fall in different banks.
     fn place(&self, stage: usize, row: usize, word: usize) -> usize {
-        let (side, plan) = comptime![(self.side, self.plan)];
-        let chunks = plan.row_chunks(side);
+        let (role, plan) = comptime![(self.role, self.plan)];
+        let chunks = plan.row_chunks(role);
         let swizzled =
             if chunks.is_power_of_two() { word ^ (row % 8 * chunks.min(8) / 8 * 4) } else { word };
-        (stage * plan.stage_chunks(side) + row * chunks) * 4 + swizzled
+        (stage * plan.stage_chunks(role) + row * chunks) * 4 + swizzled
     }
 
     /// The tile's row that a row of a stage holds. A lane's rows of weights are adjacent in the
     /// tile, and a strip apart here, so that both operands are read in the same pattern.
     pub fn tile_row(&self, row: usize) -> usize {
         let mma = comptime![self.plan.mma];
-        if comptime![self.side == Side::Weights && mma.band_rows() > 1] {
+        if comptime![self.role == Role::Weights && mma.band_rows() > 1] {
             row / BAND * BAND + row % mma.strip() * mma.band_rows() + row % BAND / mma.strip()
         } else {
             row
@@ -77,8 +77,8 @@ impl Stages {
 
     /// The row and first word of this unit's chunk number `i`. Surplus ones repeat the last.
     fn chunk(&self, #[comptime] i: usize) -> (usize, usize) {
-        let (side, plan) = comptime![(self.side, self.plan)];
-        let (total, per_row) = (plan.stage_chunks(side), plan.row_chunks(side));
+        let (role, plan) = comptime![(self.role, self.plan)];
+        let (total, per_row) = (plan.stage_chunks(role), plan.row_chunks(role));
         let chunk = UNIT_POS as usize + i * plan.units();
         let chunk =
             if (i + 1) * plan.units() > total { usize::min(chunk, total - 1) } else { chunk };
@@ -87,9 +87,9 @@ impl Stages {
 
     /// Whether this unit's chunk number `i` is its own to write.
     fn owns(&self, #[comptime] i: usize) -> bool {
-        let (side, plan) = comptime![(self.side, self.plan)];
-        let whole = (i + 1) * plan.units() <= plan.stage_chunks(side);
-        (UNIT_POS as usize + i * plan.units() < plan.stage_chunks(side)) | whole
+        let (role, plan) = comptime![(self.role, self.plan)];
+        let whole = (i + 1) * plan.units() <= plan.stage_chunks(role);
+        (UNIT_POS as usize + i * plan.units() < plan.stage_chunks(role)) | whole
     }
 
     /// Starts loading the tile at column `k` into a stage. Past the end of the slice it is zero.
@@ -101,19 +101,19 @@ impl Stages {
         stage: usize,
         k: usize,
     ) -> Array<u32> {
-        let (side, plan) = comptime![(self.side, self.plan)];
-        let format = plan.operand(side).format;
+        let (role, plan) = comptime![(self.role, self.plan)];
+        let format = plan.operand(role).format;
         let end = word_of((work.k_end + (RUN - 1)) / RUN * RUN, format);
-        let mut held = Array::<u32>::new(4 * plan.unit_chunks(side));
+        let mut held = Array::<u32>::new(4 * plan.unit_chunks(role));
         #[unroll]
-        for i in 0..plan.unit_chunks(side) {
+        for i in 0..plan.unit_chunks(role) {
             let (row, word) = self.chunk(i);
             let along = word_of(k, format) + word;
             let present = along < end;
             let row_start =
-                word_of(operand.codes.index(work.row(side, self.tile_row(row)), 0usize), format);
+                word_of(operand.codes.index(work.row(role, self.tile_row(row)), 0usize), format);
             let from = row_start + select(present, along, 0usize);
-            if plan.copies_directly(side) {
+            if plan.copies_directly(role) {
                 if self.owns(i) {
                     let to = self.place(stage, row, word);
                     start_copy(
@@ -140,16 +140,16 @@ impl Stages {
 
     /// Writes out what [`Stages::start_load`] left in registers.
     pub fn finish_load(&mut self, held: &Array<u32>, stage: usize) {
-        let (side, plan) = comptime![(self.side, self.plan)];
-        if !plan.copies_directly(side) {
+        let (role, plan) = comptime![(self.role, self.plan)];
+        if !plan.copies_directly(role) {
             #[unroll]
-            for i in 0..plan.unit_chunks(side) {
+            for i in 0..plan.unit_chunks(role) {
                 let (row, word) = self.chunk(i);
                 let mut words = part::<u32>(held, 4 * i, 4usize);
-                if comptime![plan.feed(side) == Feed::Halved] {
+                if comptime![plan.feed(role) == Feed::Halved] {
                     #[unroll]
                     for j in 0..4usize {
-                        words[j] = halve_as_fnuz(words[j], plan.operand(side).format);
+                        words[j] = halve_as_fnuz(words[j], plan.operand(role).format);
                     }
                 }
                 if self.owns(i) {
@@ -169,15 +169,15 @@ impl Stages {
         #[comptime] below: usize,
         run: usize,
     ) -> Array<u32> {
-        let (side, plan) = comptime![(self.side, self.plan)];
-        let format = plan.operand(side).format;
+        let (role, plan) = comptime![(self.role, self.plan)];
+        let format = plan.operand(role).format;
         let (count, width) = comptime![(words_for(RUN, format), access_width(RUN, format))];
         let mut words = Array::<u32>::new(count);
         #[unroll]
         for i in 0..count / width {
             let piece = self.shared.read_past(
                 self.place(stage, row, run * count + i * width),
-                below * plan.row_chunks(side) * 4,
+                below * plan.row_chunks(role) * 4,
                 width,
             );
             copy::<u32>(&piece, 0usize, &mut words, i * width, width);

@@ -6,7 +6,7 @@
 //! A unit whose wait has run out of time no longer waits, signals or copies. It runs on to the end
 //! of the kernel, and so does every other unit once its own wait has run out.
 
-use super::specialised_plan::{ALIGNMENT, CONSUMERS, SpecialisedPlan};
+use super::wgmma_plan::{ALIGNMENT, CONSUMERS, WgmmaPlan};
 use super::work::{Operand, Work};
 use crate::Words;
 use crate::isa::barrier::{BARRIER_BYTES, Signal, Watchdog, signal, wait};
@@ -33,13 +33,13 @@ pub(super) struct Ring {
     /// Whether all of this unit's waits have ended in time.
     in_time: bool,
     #[cube(comptime)]
-    pub plan: SpecialisedPlan,
+    pub plan: WgmmaPlan,
 }
 
 #[cube]
 impl Ring {
     /// Sets up the barriers. Every unit of the cube must call it, and bind the result as mutable.
-    pub fn new(#[comptime] plan: SpecialisedPlan) -> Ring {
+    pub fn new(#[comptime] plan: WgmmaPlan) -> Ring {
         let ring = Ring {
             shared: Words::aligned_shared(plan.ring_bytes() / 4, 1usize, ALIGNMENT),
             stage: 0usize,
@@ -93,7 +93,7 @@ impl Ring {
         if self.in_time {
             let (full, (a_tile, b_tile)) = (self.full(self.stage), self.tiles());
             signal(Signal::ArriveExpecting, full, plan.stage_bytes() as u32);
-            let (a_row, b_row) = (work.row(plan.sides.0, 0usize), work.row(plan.sides.1, 0usize));
+            let (a_row, b_row) = (work.row(plan.roles.0, 0usize), work.row(plan.roles.1, 0usize));
             let (a_col, b_col) = (word_of(k, plan.a.format) * 4, word_of(k, plan.b.format) * 4);
             let (a_to, b_to) = (address(&self.shared, a_tile), address(&self.shared, b_tile));
             start_tile_copy(&a.map, &a.operand.codes.words, a_row, a_col, a_to, full);

@@ -2,24 +2,24 @@
 //! `w`. Four kernels share their operands, their division of work and their epilogue.
 
 mod epilogue;
+mod mma;
+mod mma_plan;
 mod request;
 mod ring;
-mod specialised;
-mod specialised_plan;
 mod stage;
 mod streamed;
-mod tensor;
-mod tensor_plan;
 mod tiled;
+mod wgmma;
+mod wgmma_plan;
 mod work;
 
 pub use epilogue::*;
+pub use mma::*;
+pub use mma_plan::MmaPlan;
 pub use request::*;
 pub use ring::{Mapped, MappedLaunch};
-pub use specialised::*;
-pub use specialised_plan::SpecialisedPlan;
 pub use streamed::*;
-pub use tensor::*;
-pub use tensor_plan::TensorPlan;
 pub use tiled::*;
+pub use wgmma::*;
+pub use wgmma_plan::WgmmaPlan;
 pub use work::{Operand, OperandLaunch, Problem, ProblemLaunch};

@@ -1,6 +1,6 @@
 //! From sums to outputs: `alpha·scales·sum + beta·C + bias`.
 
-use super::work::{Problem, Side, Work};
+use super::work::{Problem, Role, Work};
 use crate::input::scale_or_one;
 use crate::isa::Target;
 use crate::isa::convert::{Range, encode};
@@ -39,8 +39,8 @@ pub struct Epilogue {
 #[cube]
 impl Epilogue {
     fn finish(&self, work: &Work, down: usize, across: usize, sum: f32) -> f32 {
-        let x_scale = scale_or_one(&self.x_scales, work.row(Side::Activations, down), 0usize);
-        let w_scale = scale_or_one(&self.w_scales, work.row(Side::Weights, across), 0usize);
+        let x_scale = scale_or_one(&self.x_scales, work.row(Role::Activations, down), 0usize);
+        let w_scale = scale_or_one(&self.w_scales, work.row(Role::Weights, across), 0usize);
         let mut value = sum * w_scale * x_scale * self.alpha;
         let (row, col) = (
             work.output_first + usize::min(work.m_start + down, work.m - 1),

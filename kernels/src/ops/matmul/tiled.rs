@@ -2,7 +2,7 @@
 //! into shared memory, and then meets a whole tile of the other operand.
 
 use super::epilogue::Epilogue;
-use super::work::{Operand, Problem, Side, Work};
+use super::work::{Operand, Problem, Role, Work};
 use crate::Words;
 use crate::packing::{RUN, copy, words_for};
 use cubecl::prelude::*;
@@ -47,13 +47,13 @@ struct Panel {
 impl Panel {
     fn new(
         work: &Work,
-        #[comptime] side: Side,
+        #[comptime] role: Role,
         #[comptime] first_unit: usize,
         #[comptime] slots: usize,
     ) -> Panel {
         let unit = UNIT_POS as usize;
         let slot = (unit + (slots - first_unit % slots)) % slots;
-        let offset = if comptime![side == Side::Weights] {
+        let offset = if comptime![role == Role::Weights] {
             tile_col(slot % SIDE, slot / SIDE)
         } else {
             slot
@@ -61,7 +61,7 @@ impl Panel {
         Panel {
             shared: Words::shared(slots * RUN, 4usize),
             loads: unit >= first_unit && unit < first_unit + slots,
-            row: work.row(side, offset),
+            row: work.row(role, offset),
             slot,
             slots,
         }
@@ -104,8 +104,8 @@ pub fn tiled_product(
     let (rows, cols) = (plan.tile_m / SIDE, plan.tile_n / SIDE);
     let work = problem.work(plan.tile_m, plan.tile_n);
     let (down, across) = (UNIT_POS as usize / SIDE, UNIT_POS as usize % SIDE);
-    let mut w_panel = Panel::new(&work, Side::Weights, 0usize, plan.tile_n);
-    let mut x_panel = Panel::new(&work, Side::Activations, plan.tile_n, plan.tile_m);
+    let mut w_panel = Panel::new(&work, Role::Weights, 0usize, plan.tile_n);
+    let mut x_panel = Panel::new(&work, Role::Activations, plan.tile_n, plan.tile_m);
     let mut x_next = Array::<u32>::new(RUN);
     let mut w_next = Array::<u32>::new(RUN);
     x_panel.fetch(x, work.k_start, &mut x_next);

@@ -1,0 +1,5 @@
+//! The kernels of lowbit's built-in operations. They use only what this crate makes public.
+
+pub mod cast;
+pub mod matmul;
+pub mod quantize;
