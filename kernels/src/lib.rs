@@ -17,9 +17,13 @@ pub mod isa;
 pub mod ops;
 pub mod packing;
 pub mod quantize;
+// `#[cube]` gives each function a module of its own name, so this module needs another.
+#[path = "require.rs"]
+mod requirement;
 pub mod rounding;
 pub mod source;
 mod words;
 
 pub use input::*;
+pub use requirement::require;
 pub use words::{Width, Words, WordsArg};

@@ -22,7 +22,7 @@ pub enum LoweringError {
 
 /// What CubeCL is told of a chip that is not there.
 pub fn offline_properties(target: Target) -> Arc<DeviceProperties> {
-    let wave = target.shuffle_width().max(32) as u32;
+    let wave = target.compiled_plane_size() as u32;
     let units = target.max_units() as u32;
     let hardware = HardwareProperties {
         load_width: 128,
@@ -71,7 +71,7 @@ pub struct KernelSource {
 /// The source that CubeCL would hand to the target's compiler.
 pub fn lower(kernel: &dyn CubeKernel, target: Target) -> Result<KernelSource, LoweringError> {
     let options = CompilationOptions {
-        warp_size: target.shuffle_width().max(32),
+        warp_size: target.compiled_plane_size(),
         supports_features: CppSupportedFeatures {
             grid_constants: target.language() == Language::Cuda,
             ..Default::default()

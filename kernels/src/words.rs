@@ -1,6 +1,6 @@
 //! A buffer of words, accessed a vector at a time.
 
-use crate::isa::Target;
+use crate::{isa::Target, packing::copy, require};
 use cubecl::ir::ExpandValue;
 use cubecl::{intrinsic, prelude::*, server::Handle};
 
@@ -95,7 +95,8 @@ impl LaunchArg for Words {
 
 #[cube]
 impl Words {
-    /// `len` words of shared memory, aligned to 16 bytes, and accessed `width` at a time.
+    /// `len` words of shared memory, aligned to 16 bytes, and accessed `width` at a time. The width
+    /// is 1, 2 or 4, and divides `len`.
     pub fn shared(#[comptime] len: usize, #[comptime] width: usize) -> Words {
         Words::aligned_shared(len, width, 16usize)
     }
@@ -106,6 +107,15 @@ impl Words {
         #[comptime] width: usize,
         #[comptime] alignment: usize,
     ) -> Words {
+        let valid = comptime![matches!(width, 1 | 2 | 4) && len % width == 0];
+        require(
+            valid,
+            comptime![format!(
+                "shared `Words` need a width of 1, 2 or 4 that divides their length, but the \
+                 width is {width} and the length {len}"
+            )],
+        );
+        let width = comptime![if valid { width } else { 1 }];
         intrinsic!(|scope| Width { words: width, paired: false }.declare((
             scope,
             len / width,
@@ -119,6 +129,48 @@ impl Words {
     }
 
     fn read_into(
+        &self,
+        first: usize,
+        #[comptime] past: usize,
+        into: &mut Array<u32>,
+        #[comptime] count: usize,
+    ) {
+        if comptime![count % self.width.words == 0] {
+            self.read_vectors(first, past, into, count);
+        } else {
+            self.read_within_vectors(first + past, into, count);
+        }
+    }
+
+    /// Reads words that are not whole accesses, by selecting from the accesses that enclose them.
+    fn read_within_vectors(&self, first: usize, into: &mut Array<u32>, #[comptime] count: usize) {
+        let width = comptime![self.width.words];
+        let alignment = comptime![1usize << count.trailing_zeros()];
+        let accesses = comptime![(width - alignment + count).div_ceil(width)];
+        let mut enclosing = Array::<u32>::new(accesses * width);
+        #[unroll]
+        for i in 0..accesses {
+            // The last access is not always needed, and could then lie past the end of the buffer.
+            let word = first + comptime![(i * width).min(count - 1)];
+            let mut access = Array::<u32>::new(width);
+            self.read_vectors(word, 0usize, &mut access, width);
+            copy::<u32>(&access, 0usize, &mut enclosing, i * width, width);
+        }
+        // Registers cannot be indexed at run time, so each possible start is tried.
+        let start = first % width;
+        #[unroll]
+        for i in 0..count {
+            into[i] = enclosing[i];
+            #[unroll]
+            for place in 1..width / alignment {
+                let candidate = place * alignment;
+                into[i] = select(start == candidate, enclosing[candidate + i], into[i]);
+            }
+        }
+    }
+
+    /// Reads whole accesses, from the one that holds word `first + past` on.
+    fn read_vectors(
         &self,
         first: usize,
         #[comptime] past: usize,
@@ -173,12 +225,13 @@ impl Words {
         }
     }
 
-    /// `count` words from `first` on. Both are multiples of the width.
+    /// `count` words from `first` on. `first` is a multiple of the width, or of the largest power of
+    /// two that divides `count`.
     pub fn read(&self, first: usize, #[comptime] count: usize) -> Array<u32> {
         self.read_past(first, 0usize, count)
     }
 
-    /// [`Words::read`] from `first + past`.
+    /// [`Words::read`] from `first + past`, where `past` is a multiple of the width.
     pub(crate) fn read_past(
         &self,
         first: usize,
@@ -201,6 +254,14 @@ impl Words {
 
     /// Writes `count` words from `first` on. Both are multiples of the width.
     pub fn write(&mut self, first: usize, words: &Array<u32>, #[comptime] count: usize) {
+        let width = comptime![self.width.words];
+        require(
+            comptime![count % width == 0],
+            comptime![format!(
+                "`Words::write` stores whole accesses, which are {width} words in this buffer, \
+                 but it was given {count}"
+            )],
+        );
         let element = comptime![(self.width.paired, self.width.lanes())];
         match element {
             (false, 4) => self.write_vectors::<u32, Const<4>>(first, words, count),
@@ -212,14 +273,29 @@ impl Words {
         }
     }
 
-    /// One word. The width must be 1.
+    /// One word.
     pub fn get(&self, index: usize) -> u32 {
-        self.data[index]
+        if comptime![self.width.words == 1] {
+            self.data[index]
+        } else {
+            let words = self.read(index, 1usize);
+            words[0]
+        }
     }
 
     /// Writes one word. The width must be 1.
     pub fn set(&mut self, index: usize, word: u32) {
-        self.data[index] = word;
+        let width = comptime![self.width.words];
+        require(
+            comptime![width == 1],
+            comptime![format!(
+                "`Words::set` needs a buffer that is accessed one word at a time, but this one's \
+                 accesses are {width} words"
+            )],
+        );
+        if width == 1 {
+            self.data[index] = word;
+        }
     }
 
     /// The address of a word whose index is a multiple of the width.

@@ -53,6 +53,8 @@ pub struct Target {
     pub(crate) async_copy: bool,
     /// Whether there are `wgmma` and the copy engine.
     warpgroups: bool,
+    /// How many adjacent units can exchange registers: a power of two, and 1 if none can.
+    plane_width: usize,
     shared_bytes: usize,
     on_cpu: bool,
     has_u64: bool,
@@ -71,6 +73,7 @@ impl Target {
         short_accumulator: false,
         async_copy: false,
         warpgroups: false,
+        plane_width: 1,
         shared_bytes: 16 << 10,
         on_cpu: false,
         has_u64: false,
@@ -78,8 +81,13 @@ impl Target {
     /// A WebGPU adapter that runs on the CPU, such as lavapipe, where loads cost far more than sums.
     pub const WGSL_CPU: Self = Self { name: "wgsl-cpu", on_cpu: true, ..Self::WGSL };
     /// NVIDIA before Ampere.
-    pub const SM_75: Self =
-        Self { name: "sm_75", vendor: Language::Cuda, shared_bytes: 48 << 10, ..Self::WGSL };
+    pub const SM_75: Self = Self {
+        name: "sm_75",
+        vendor: Language::Cuda,
+        plane_width: 32,
+        shared_bytes: 48 << 10,
+        ..Self::WGSL
+    };
     /// NVIDIA Ampere.
     pub const SM_80: Self = Self {
         name: "sm_80",
@@ -103,15 +111,22 @@ impl Target {
     };
     /// NVIDIA's consumer Blackwell (RTX 50).
     pub const SM_120A: Self = Self { name: "sm_120a", sub_byte: true, ..Self::SM_89 };
-    /// AMD chips with no FP8 instructions, such as RDNA 3.
-    pub const GFX1100: Self =
-        Self { name: "gfx1100", vendor: Language::Hip, shared_bytes: 64 << 10, ..Self::WGSL };
+    /// AMD chips with no FP8 instructions, such as RDNA 3. Their waves have 32 lanes or 64, and
+    /// code for planes of 32 is right on both.
+    pub const GFX1100: Self = Self {
+        name: "gfx1100",
+        vendor: Language::Hip,
+        plane_width: 32,
+        shared_bytes: 64 << 10,
+        ..Self::WGSL
+    };
     /// AMD CDNA 3 (MI300).
     pub const GFX942: Self = Self {
         name: "gfx942",
         converts: true,
         fp8: Some(Fp8::Fnuz),
         matrix: Some(Family::Mfma),
+        plane_width: 64,
         ..Self::GFX1100
     };
     /// AMD CDNA 4 (MI350).
@@ -123,8 +138,13 @@ impl Target {
         ..Self::GFX942
     };
     /// AMD RDNA 4.
-    pub const GFX1201: Self =
-        Self { name: "gfx1201", fp8: Some(Fp8::Ocp), matrix: Some(Family::Wmma), ..Self::GFX942 };
+    pub const GFX1201: Self = Self {
+        name: "gfx1201",
+        fp8: Some(Fp8::Ocp),
+        matrix: Some(Family::Wmma),
+        plane_width: 32,
+        ..Self::GFX942
+    };
 
     /// Every target.
     pub const ALL: [Self; 11] = [
@@ -175,8 +195,9 @@ impl Target {
     }
 
     /// This target with each instruction played by a model of it, so that it runs on any device.
+    /// The chip's planes are dropped, because that device may have none.
     pub const fn modelled(self) -> Self {
-        Self { modelled: true, ..self }
+        Self { modelled: true, plane_width: 1, ..self }
     }
 
     /// Whether instructions are played by their models.
@@ -187,6 +208,12 @@ impl Target {
     /// This target with another amount of shared memory for each cube.
     pub const fn with_shared_bytes(self, shared_bytes: usize) -> Self {
         Self { shared_bytes, ..self }
+    }
+
+    /// This target, on a device whose planes have at least `width` units. 0 or 1 turns plane
+    /// operations off.
+    pub const fn with_planes(self, width: usize) -> Self {
+        Self { plane_width: if width > 1 { 1 << width.ilog2() } else { 1 }, ..self }
     }
 
     /// This target, on a device that does or does not have 64-bit integers.
@@ -240,9 +267,16 @@ impl Target {
         if self.is_native() && self.converts { Floats::Ieee } else { Floats::Loose }
     }
 
-    /// How many adjacent units can exchange registers directly: 1 if none can.
-    pub(crate) fn shuffle_width(self) -> usize {
-        self.matrix.filter(|_| self.is_native()).map_or(1, Family::wave)
+    /// How many adjacent units can exchange registers with plane operations: a power of two, and 1
+    /// if none can. The device's real planes (warps, waves or subgroups) may be wider.
+    pub const fn plane_width(self) -> usize {
+        self.plane_width
+    }
+
+    /// The plane size that a compiler is told, whether or not plane operations are used.
+    pub(crate) fn compiled_plane_size(self) -> usize {
+        let wave = self.matrix.filter(|_| self.is_native()).map_or(32, Family::wave);
+        wave.max(self.plane_width)
     }
 
     /// Whether instructions convert between `format` and f32.
