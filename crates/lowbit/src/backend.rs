@@ -1,17 +1,17 @@
-//! The trait that every device is behind, and the validated work that it is handed.
-//!
-//! Work is never empty, its operands are on the backend's own device, and its shapes agree.
+//! The trait that every device is behind. It has memory and synchronisation, and no operations:
+//! those are [`Op`](crate::Op)s.
 
-use crate::{Result, Tensor};
-use lowbit_formats::{Block, DType, Global, Overflow, Scheme};
-use lowbit_kernels::isa::Target;
-use std::{any::Any, fmt, future::ready, pin::Pin, sync::Arc, sync::Weak};
+pub use crate::gpu::Gpu;
+pub use crate::memory::{Buffer, DeviceInfo, DeviceKind};
+
+use crate::error::{Error, Result};
+use std::{fmt, future::ready, pin::Pin, sync::Arc};
 
 /// A result that the device has yet to give.
 pub type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
 
 /// CUDA, HIP, wgpu or the host.
-pub trait Backend: Any + Send + Sync {
+pub trait Backend: Send + Sync + 'static {
     /// What the device is and can do.
     fn info(&self) -> &DeviceInfo;
 
@@ -39,231 +39,119 @@ pub trait Backend: Any + Send + Sync {
         Box::pin(ready(self.sync()))
     }
 
-    /// Casts, dequantizes or copies.
-    fn cast(&self, work: &CastWork) -> Result<Buffer>;
-
-    /// Quantizes.
-    fn quantize(&self, work: &QuantizeWork) -> Result<QuantizeBuffers>;
-
-    /// Quantizes a tensor and its transpose in one pass. Their blocks are tiles, and they have no
-    /// given scales and want no amax.
-    fn quantize_both(
-        &self,
-        rows: &QuantizeWork,
-        columns: &QuantizeWork,
-    ) -> Result<[QuantizeBuffers; 2]>;
-
-    /// Multiplies. Rows of the result are [`MatmulWork::pitch`] apart.
-    fn matmul(&self, work: &MatmulWork) -> Result<Buffer>;
-
-    /// How [`Backend::matmul`] would do it.
-    fn matmul_path(&self, work: &MatmulWork) -> Result<MatmulPath>;
+    /// What launches kernels, on a device that runs them.
+    fn gpu(&self) -> Option<&Gpu> {
+        None
+    }
 }
 
-/// Memory that belongs to some backend.
+impl Backend for Gpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
+        self.create(self.allocation(bytes.len())?, bytes, 0)
+    }
+
+    fn zeros(&self, len: usize) -> Result<Buffer> {
+        self.create(self.allocation(len)?, &[], 0)
+    }
+
+    fn read(&self, buffer: &Buffer, len: usize, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
+        self.wait(self.fetch(buffer, len)).map(|bytes| visit(&bytes[..len]))
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.wait(self.sync_async())
+    }
+
+    fn read_async<'a>(&'a self, buffer: &'a Buffer, len: usize) -> Pending<'a, Vec<u8>> {
+        Box::pin(async move { Ok(self.fetch(buffer, len).await?[..len].to_vec()) })
+    }
+
+    fn sync_async(&self) -> Pending<'_, ()> {
+        Box::pin(self.sync_unread())
+    }
+
+    fn gpu(&self) -> Option<&Gpu> {
+        Some(self)
+    }
+}
+
+/// A place where tensors live and operations run. Clones share it, also between threads.
 #[derive(Clone)]
-pub struct Buffer {
-    memory: Arc<dyn Any + Send + Sync>,
-    len: usize,
+pub struct Device {
+    backend: Arc<dyn Backend>,
 }
 
-impl Buffer {
-    /// Wraps a backend's own handle to `len` bytes.
-    pub fn new(memory: impl Any + Send + Sync, len: usize) -> Self {
-        Self { memory: Arc::new(memory), len }
+impl Device {
+    /// Wraps any backend.
+    pub fn from_backend(backend: impl Backend) -> Self {
+        Self { backend: Arc::new(backend) }
     }
 
-    /// The backend's own handle, if it is a `T`.
-    pub fn memory<T: Any>(&self) -> Option<&T> {
-        self.memory.downcast_ref()
+    /// What it is and can do.
+    pub fn info(&self) -> &DeviceInfo {
+        self.backend.info()
     }
 
-    /// The backend's own handle, in a form that does not keep the memory allocated.
-    pub(crate) fn downgrade(&self) -> Weak<dyn Any + Send + Sync> {
-        Arc::downgrade(&self.memory)
+    /// The backend behind it.
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.backend
     }
 
-    /// The size in bytes.
-    pub fn size(&self) -> usize {
-        self.len
+    /// Waits for all work.
+    ///
+    /// # Errors
+    /// If the device has had a fault, or if a tensor that was made since the last call, and has not
+    /// been dropped, could not be computed.
+    pub fn sync(&self) -> Result<()> {
+        self.backend.sync()
     }
-}
 
-/// What kind of processor a device is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DeviceKind {
-    /// A GPU.
-    Gpu,
-    /// A GPU driver that runs on the CPU, such as lavapipe.
-    Software,
-    /// The CPU, with no driver.
-    Host,
-}
+    /// [`Device::sync`], without blocking.
+    pub async fn sync_async(&self) -> Result<()> {
+        self.backend.sync_async().await
+    }
 
-/// What a device is and can do.
-#[derive(Clone, Debug)]
-pub struct DeviceInfo {
-    /// The name that selects it, such as `cuda:0`.
-    pub name: String,
-    /// What its maker calls it.
-    pub model: String,
-    /// What kind of processor it is.
-    pub kind: DeviceKind,
-    /// What kernels are lowered for. The host runs none.
-    pub target: Option<Target>,
-    /// The types that it converts in hardware, each with its instruction.
-    pub conversions: Vec<(DType, String)>,
-    /// The instructions that it multiplies with.
-    pub products: Vec<String>,
-    /// The size of the largest buffer, in bytes.
-    pub max_buffer_bytes: u64,
-    /// Equal for devices that share their buffers.
-    pub memory_id: String,
-}
+    /// Blocks on work that reads from this device.
+    pub(crate) fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        match self.backend.gpu() {
+            Some(gpu) => gpu.wait(work),
+            None => cubecl::future::block_on(work),
+        }
+    }
 
-/// The scales of some codes.
-#[derive(Clone, Debug)]
-pub struct Scaling {
-    /// One for each block, in any float type.
-    pub scales: Tensor,
-    /// The values that share a scale.
-    pub block: Block,
-    /// A whole-tensor scale, and how it applies.
-    pub global: Option<(Tensor, Global)>,
-    /// Whether `scales` holds reciprocals.
-    pub inverted: bool,
-}
+    pub(crate) fn gpu(&self) -> Result<&Gpu> {
+        self.backend.gpu().ok_or_else(|| Error::Unsupported {
+            device: self.to_string(),
+            action: "run CubeCL kernels: choose cuda, hip or wgpu".into(),
+        })
+    }
 
-/// An elementwise conversion into rows that are `pitch` apart and padded with zeros.
-#[derive(Clone, Debug)]
-pub struct CastWork<'a> {
-    /// What is read.
-    pub input: &'a Tensor,
-    /// What its values are multiplied by.
-    pub scaling: Option<&'a Scaling>,
-    /// The type written.
-    pub to: DType,
-    /// What overflow gives. With `None`, codes are moved as they are.
-    pub overflow: Option<Overflow>,
-    /// The seed of stochastic rounding.
-    pub seed: Option<u64>,
-    /// The distance between output rows.
-    pub pitch: usize,
-}
+    pub(crate) fn shares_memory_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.backend, &other.backend)
+            || self.info().memory_id == other.info().memory_id
+    }
 
-/// A quantization into rows of codes that are `pitch` apart and padded with zeros.
-#[derive(Clone, Debug)]
-pub struct QuantizeWork<'a> {
-    /// What is read.
-    pub input: &'a Tensor,
-    /// How it is quantized.
-    pub scheme: Scheme,
-    /// Scales to use in place of computed ones.
-    pub given: Option<&'a Scaling>,
-    /// The f32 whole-tensor scale to compute block scales under, in place of the input's own.
-    pub global: Option<&'a Tensor>,
-    /// The seed of stochastic rounding.
-    pub seed: Option<u64>,
-    /// Whether the input's amax is wanted.
-    pub amax: bool,
-    /// The distance between rows of codes.
-    pub pitch: usize,
-}
-
-impl QuantizeWork<'_> {
-    /// Whether blocks are tiles of an input whose columns, not its rows, are dense in memory.
-    pub(crate) fn runs_down_columns(&self) -> bool {
-        matches!(self.scheme.block(), Block::Tile { .. }) && self.input.layout().is_transposed()
+    /// Refuses an operand's device if it is not this one.
+    pub(crate) fn check_same(&self, other: &Self) -> Result<()> {
+        if self.shares_memory_with(other) {
+            return Ok(());
+        }
+        Err(Error::MixedDevices(self.to_string(), other.to_string()))
     }
 }
 
-/// What quantizing wrote.
-pub struct QuantizeBuffers {
-    /// The codes.
-    pub codes: Buffer,
-    /// The scales, unless they were given.
-    pub scales: Option<Buffer>,
-    /// The distance between rows of scales.
-    pub scale_pitch: usize,
-    /// The whole-tensor f32 scale, if one was computed.
-    pub global: Option<Buffer>,
-    /// The f32 amax, if it was wanted.
-    pub amax: Option<Buffer>,
-}
-
-/// One side of a product. Its rows are aligned to 16 bytes and 16 values, and padded with zeros.
-#[derive(Clone, Debug)]
-pub struct Factor {
-    /// The codes, or plain values.
-    pub codes: Tensor,
-    /// The scales that change along K.
-    pub inner: Option<Scaling>,
-    /// The scales that do not, which are applied to the finished sums.
-    pub outer: Option<Scaling>,
-    /// The sizes and strides, innermost first, that take a batch number to its first row.
-    pub batches: Vec<(usize, usize)>,
-}
-
-/// A batch of products `alpha·X·Wᵀ`, plus some addends.
-#[derive(Clone, Debug)]
-pub struct MatmulWork {
-    /// The activations, `m` rows in each batch.
-    pub x: Factor,
-    /// The weights, `n` rows in each batch.
-    pub w: Factor,
-    /// The number of products.
-    pub batches: usize,
-    /// The rows of each result.
-    pub m: usize,
-    /// The columns of each result.
-    pub n: usize,
-    /// The length of each sum.
-    pub k: usize,
-    /// The `u32` rows of activations that go in turn to each matrix of weights. With these there is
-    /// one batch. Rows past their sum have a product of zero.
-    pub groups: Option<Tensor>,
-    /// Whether a short accumulator may keep its sums to the end.
-    pub fast_accumulation: bool,
-    /// The factor of the product.
-    pub alpha: f32,
-    /// Tensors of the result's shape, each with its factor.
-    pub addends: Vec<(Tensor, f32)>,
-    /// The type written.
-    pub output: DType,
-}
-
-impl MatmulWork {
-    /// The distance between output rows: N, rounded up to whole words.
-    pub fn pitch(&self) -> usize {
-        self.n.next_multiple_of(32 / self.output.bits() as usize)
-    }
-}
-
-/// How a product is computed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct MatmulPath {
-    /// The kernel: `specialised`, `tensor`, `tiled`, `streamed` or `host`.
-    pub kernel: &'static str,
-    /// The instruction that multiplies.
-    pub instruction: String,
-    /// Whether codes are decoded before it reads them.
-    pub decodes: bool,
-    /// Whether its accumulator keeps about 13 bits, and is emptied into f32 every 128 values.
-    pub short_accumulator: bool,
-    /// The rows and columns of a tile of the output.
-    pub tile: (usize, usize),
-    /// The slices that K is cut into.
-    pub slices: usize,
-}
-
-impl fmt::Display for MatmulPath {
+impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kernel, instruction, decodes, tile: (rows, cols), slices, .. } = self;
-        write!(
-            f,
-            "{kernel} {rows}x{cols}: {}{instruction}",
-            if *decodes { "decode, " } else { "" }
-        )?;
-        if *slices > 1 { write!(f, ", K in {slices} slices") } else { Ok(()) }
+        f.pad(&self.info().name)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
     }
 }

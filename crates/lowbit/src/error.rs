@@ -42,6 +42,12 @@ pub enum Error {
     /// Operands live on different devices.
     #[error("operands are on different devices: {0} and {1}")]
     MixedDevices(String, String),
+    /// A tensor cannot be written.
+    #[error("this tensor cannot be written: {0}")]
+    NotWritable(&'static str),
+    /// Operands differ from what an operation was prepared for.
+    #[error("{0}")]
+    NotPrepared(String),
     /// The device cannot do this at all.
     #[error("{device} cannot {action}")]
     Unsupported {
@@ -81,7 +87,7 @@ pub enum Error {
 /// An [`Error::Shape`], from the arguments of `format!`.
 macro_rules! shape_error {
     ($($arguments:tt)*) => {
-        $crate::Error::Shape(format!($($arguments)*))
+        $crate::error::Error::Shape(format!($($arguments)*))
     };
 }
 

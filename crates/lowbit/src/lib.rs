@@ -11,32 +11,42 @@
 //! # Ok::<(), lowbit::Error>(())
 //! ```
 
-pub mod backend;
-mod device;
+// Each module imports only those above it here, by their own paths. A test holds them to that.
 mod error;
+
+mod memory;
+
 mod gpu;
-mod host;
-pub mod kernel;
-mod layout;
-mod ops;
-mod packing;
-mod quantized;
-mod read;
+
+pub mod backend;
+
 mod tensor;
 
-pub use backend::{DeviceInfo, DeviceKind, MatmulPath};
-pub use device::{Device, UnusedDriver, unused_drivers};
+mod cpu;
+
+mod runtime;
+
+mod ops;
+
+pub mod kernel;
+
+mod discover;
+
+pub use backend::Device;
+pub use cpu::{RowReader, RowWriter};
+pub use discover::{UnusedDriver, unused_drivers};
 pub use error::{Error, Result};
 pub use gpu::{KernelSource, TestSettings, Tuning};
-pub use layout::Layout;
 pub use lowbit_formats::{
     Block, DType, E2M1, E2M1x2, E2M3, E3M2, E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, E8M0, Element, Format,
     Global, Overflow, PtxType, Scale, ScaleRule, Scheme, SchemeError, Storable, UnknownName, bf16,
     f16,
 };
 pub use lowbit_kernels::isa::{Language, Target};
-pub use ops::{Cast, Matmul, Operand, Quantize};
-pub use packing::Packing;
-pub use quantized::Quantized;
-pub use tensor::Tensor;
+pub use memory::{DeviceInfo, DeviceKind};
+pub use ops::cast::Cast;
+pub use ops::matmul::{Matmul, MatmulPath};
+pub use ops::quantize::{Packing, Quantize};
+pub use runtime::{Io, Op, Prepared};
+pub use tensor::{Layout, Operand, Output, Quantized, Spec, Tensor, Value};
 pub use {cubecl, lowbit_formats as formats};

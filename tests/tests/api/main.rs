@@ -5,6 +5,7 @@ mod devices;
 mod errors;
 #[path = "../examples/mod.rs"]
 mod examples;
+mod layers;
 mod load;
 mod own_kernels;
 mod planning;

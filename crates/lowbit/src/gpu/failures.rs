@@ -4,22 +4,28 @@
 //! written, and a read of one gives the cause. So a sync has to ask about each new buffer.
 
 use super::Gpu;
-use crate::backend::Buffer;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::memory::{Allocation, Buffer};
 use cubecl::server::Handle;
-use std::any::Any;
 use std::sync::atomic::Ordering;
 use std::sync::{Mutex, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 
-/// The buffers that each thread has made since its last sync. It does not keep them allocated.
+/// The buffers that each thread has made or written since its last sync. It does not keep them allocated.
 #[derive(Default)]
-pub(super) struct Unread(Mutex<Vec<(ThreadId, Weak<dyn Any + Send + Sync>)>>);
+pub(super) struct Unread(Mutex<Vec<(ThreadId, Weak<Allocation>)>>);
 
 impl Gpu {
     /// A buffer that the next sync will ask about.
     pub(super) fn buffer(&self, handle: Option<Handle>, size: usize) -> Buffer {
         let buffer = Buffer::new(handle, size);
+        self.watch(&buffer);
+        buffer
+    }
+
+    /// Has the next sync ask about a buffer.
+    pub(crate) fn watch(&self, buffer: &Buffer) {
+        let Some(watched) = buffer.watch() else { return };
         let mut unread = self.unread.0.lock().unwrap_or_else(PoisonError::into_inner);
         // Dropped ones are forgotten before the list grows, so a program need never sync.
         if unread.len() == unread.capacity() {
@@ -27,17 +33,17 @@ impl Gpu {
             let alive = unread.len();
             unread.reserve(alive);
         }
-        unread.push((thread::current().id(), buffer.downgrade()));
-        buffer
+        unread.push((thread::current().id(), watched));
     }
 
-    pub(super) async fn sync_unread(&self) -> Result<()> {
+    pub(crate) async fn sync_unread(&self) -> Result<()> {
         let client = self.running()?;
         let (own, mut handles) = (thread::current().id(), Vec::new());
         // Another thread's buffers stay on the list, so that its own sync reports them too.
         self.unread.0.lock().unwrap_or_else(PoisonError::into_inner).retain(|(thread, buffer)| {
             let Some(buffer) = buffer.upgrade() else { return false };
-            handles.extend(buffer.downcast_ref::<Option<Handle>>().cloned().flatten());
+            handles.extend(buffer.memory::<Option<Handle>>().cloned().flatten());
+            buffer.watched.store(*thread != own, Ordering::Relaxed);
             *thread != own
         });
         let synced = client.sync_buffers(&handles);
@@ -45,7 +51,7 @@ impl Gpu {
     }
 
     /// Waits for all work. It fails only if the device itself has.
-    pub(super) fn drain(&self) -> Result<()> {
+    pub(crate) fn drain(&self) -> Result<()> {
         self.wait(async { self.running()?.sync().await.map_err(|error| self.failure(&error)) })
     }
 

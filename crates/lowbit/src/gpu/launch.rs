@@ -1,57 +1,42 @@
-//! Launching lowbit's kernels, under names that caches on disk can tell apart.
+//! Launching kernels unchecked, under names that caches on disk can tell apart.
 //!
 //! CubeCL's stable hash of a kernel leaves out which variant each optional argument is, so a
 //! stochastic cast has the hash of a plain one. Its generated launchers take no other name, so
 //! arguments are registered here.
 
+use super::Gpu;
 use cubecl::ir::{DeviceProperties, ElemType};
 use cubecl::prelude::*;
 use cubecl_runtime::kernel::PrecompiledSource;
 use lowbit_kernels::isa::barrier;
-use lowbit_kernels::ops::quantize::{Partials, PartialsLaunch};
-use lowbit_kernels::ops::{cast, matmul};
-use lowbit_kernels::{Input, Scales, Words, quantize, rounding};
+use lowbit_kernels::{Input, Scales, Words, rounding};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 use xxhash_rust::xxh3::xxh3_128;
 
-/// Launches a kernel on `cubes` cubes of `units` units. Its arguments are variables, so that none
-/// can fail once others are registered. The comptime ones follow a semicolon.
-///
-/// Bounds are not checked. That is sound because each kernel keeps to the extents in its arguments,
-/// and its loops end with them. `Tensor::new` checks every layout against its buffer, `Gpu::input`
-/// grants wide accesses only where they fit, and outputs are allocated for the extents passed.
-macro_rules! launch {
-    ($gpu:expr, $module:ident::$kernel:ident, $cubes:expr, $units:expr, $($argument:ident),* $(; $($comptime:expr),*)?) => {{
-        use cubecl::prelude::*;
-        use $crate::gpu::{Runtime, launch::{Argument, Named}};
-        let (count, units) = ($gpu.grid($cubes)?, CubeDim::new_1d($units as u32));
-        match &$gpu.runtime {
-            Runtime::Client(client) => {
-                let settings = KernelSettings::new(units.into(), ExecutionMode::Unchecked, AddressType::U32);
-                let mut launcher = KernelLauncher::new(settings.clone());
-                launcher.with_scope(|scope| scope.device_properties(client.properties()));
-                let kernel = $module::$kernel::new(
-                    settings.clone(),
-                    client.properties_shared(),
-                    client.target_properties_shared(),
-                    $(Argument::register($argument, &mut launcher),)*
-                    $($($comptime),*)?
-                );
-                launcher.launch(count, Named::new(kernel, settings, client), client)
-            }
-            Runtime::Offline(properties, _) => $gpu.record(&$module::create_dummy_kernel(
-                properties.clone(), Default::default(), count, units, $($argument,)* $($($comptime),*)?
-            ))?,
-        }
-    }};
+impl Gpu {
+    /// Launches the kernel that `build` makes, which registers its arguments meanwhile.
+    ///
+    /// # Safety
+    /// Bounds are not checked, so the kernel must stay inside its buffers, and its loops must end.
+    pub(crate) unsafe fn launch_unchecked<K: CubeKernel>(
+        client: &Client,
+        cubes: CubeCount,
+        units: CubeDim,
+        build: impl FnOnce(KernelSettings, &Client, &mut KernelLauncher) -> K,
+    ) {
+        let settings =
+            KernelSettings::new(units.into(), ExecutionMode::Unchecked, AddressType::U32);
+        let mut launcher = KernelLauncher::new(settings.clone());
+        launcher.with_scope(|scope| scope.device_properties(client.properties()));
+        let kernel = build(settings.clone(), client, &mut launcher);
+        launcher.launch(cubes, Named::new(kernel, settings, client), client)
+    }
 }
 
-pub(super) use launch;
-
 /// A kernel that is known by a hash of its whole description.
-pub(super) struct Named<K> {
+struct Named<K> {
     kernel: K,
     settings: KernelSettings,
     hash: u128,
@@ -60,7 +45,7 @@ pub(super) struct Named<K> {
 }
 
 impl<K: CubeKernel> Named<K> {
-    pub(super) fn new(kernel: K, settings: KernelSettings, client: &Client) -> Self {
+    fn new(kernel: K, settings: KernelSettings, client: &Client) -> Self {
         thread_local! {
             /// Describing a kernel costs more than launching it.
             static HASHES: RefCell<HashMap<KernelId, u128>> = RefCell::default();
@@ -107,12 +92,15 @@ impl<K: CubeKernel> CubeKernel for Named<K> {
     }
 }
 
-/// A kernel's argument, which knows its parameter's type and whether it is written.
-pub(super) trait Argument: Sized {
+/// An argument of [`launch_unchecked!`](crate::launch_unchecked), which knows its parameter's type
+/// and whether it is written. Implement it for the `...Launch` type of a struct of your own.
+pub trait Argument: Sized {
+    /// The type that the kernel declares, without its `&` or `&mut`.
     type Parameter: LaunchArg<RuntimeArg = Self>;
-    /// A launch that fails spoils what it may have written.
+    /// Whether the kernel writes it. A launch that fails spoils what it may have written.
     const ACCESS: BufferIOAttr;
 
+    /// Adds it to a launch.
     fn register(
         self,
         launcher: &mut KernelLauncher,
@@ -122,33 +110,30 @@ pub(super) trait Argument: Sized {
     }
 }
 
+/// Implements [`Argument`]: `arguments!(ReadOnly: ExtentLaunch => Extent)`.
 macro_rules! arguments {
-    ($access:ident: $($argument:ty => $parameter:ty),*) => {$(
-        impl Argument for $argument {
+    ($access:ident: $($argument:ty => $parameter:ty),* $(,)?) => {$(
+        impl $crate::gpu::Argument for $argument {
             type Parameter = $parameter;
-            const ACCESS: BufferIOAttr = BufferIOAttr::$access;
+            const ACCESS: cubecl::prelude::BufferIOAttr = cubecl::prelude::BufferIOAttr::$access;
         }
     )*};
 }
 
+pub(crate) use arguments;
+
 arguments!(ReadOnly:
     usize => usize,
+    u32 => u32,
+    i32 => i32,
+    f32 => f32,
     lowbit_kernels::InputLaunch => Input,
     lowbit_kernels::ScalesLaunch => Scales,
+    ComptimeOptionArgs<Input> => ComptimeOption<Input>,
     ComptimeOptionArgs<Scales> => ComptimeOption<Scales>,
     ComptimeOptionArgs<rounding::Seed> => ComptimeOption<rounding::Seed>,
-    cast::ExtentLaunch => cast::Extent,
-    quantize::PatchesLaunch => quantize::Patches,
-    matmul::OperandLaunch => matmul::Operand,
-    matmul::MappedLaunch => matmul::Mapped,
-    matmul::ProblemLaunch => matmul::Problem
 );
 arguments!(ReadWrite:
     lowbit_kernels::WordsArg => Words,
-    quantize::CodesLaunch => quantize::Codes,
-    quantize::QuantizerLaunch => quantize::Quantizer,
-    PartialsLaunch => Partials,
-    ComptimeOptionArgs<Partials> => ComptimeOption<Partials>,
-    matmul::EpilogueLaunch => matmul::Epilogue,
-    barrier::WatchdogLaunch => barrier::Watchdog
+    barrier::WatchdogLaunch => barrier::Watchdog,
 );

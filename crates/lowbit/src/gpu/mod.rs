@@ -1,34 +1,28 @@
-//! The backend for every CubeCL runtime: CUDA, HIP and wgpu. It plans work and launches kernels.
+//! The backend for every CubeCL runtime: CUDA, HIP and wgpu. It allocates memory and launches
+//! kernels, and knows nothing of tensors.
 
-mod arguments;
-mod cast;
 mod failures;
 mod launch;
-mod matmul;
-mod matmul_plan;
-mod on_host;
-mod quantize;
-mod self_check;
+mod verdicts;
 mod wgsl_cache;
 
-use crate::backend::*;
-use crate::{Error, Result};
-pub(crate) use arguments::Access;
+use crate::error::{Error, Result};
+use crate::memory::{Buffer, DeviceInfo, DeviceKind};
 use cubecl::bytes::Bytes;
 use cubecl::ir::{DeviceProperties, ElemType, UIntKind};
 use cubecl::prelude::{Client, CubeCount, CubeKernel};
 use cubecl::server::Handle;
 use failures::Unread;
+pub use launch::Argument;
+pub(crate) use launch::arguments;
 use lowbit_formats::Format;
 use lowbit_kernels::isa::{Target, wgmma::Wgmma};
 pub use lowbit_kernels::ops::matmul::Tuning;
 pub use lowbit_kernels::source::KernelSource;
 use lowbit_kernels::source::offline_properties;
-use matmul_plan::Plan;
-pub(crate) use quantize::Tiling;
-use self_check::Verdicts;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+pub(crate) use verdicts::Verdicts;
 
 /// Buffers are rounded up to this, so that a kernel's last access stays inside.
 const GRANULE: usize = 128;
@@ -54,15 +48,16 @@ pub struct TestSettings {
     pub max_cubes_per_axis: Option<u32>,
 }
 
+/// A device that runs kernels. [`Device::launcher`](crate::Device::launcher) is the way to use it.
 #[derive(Clone)]
-pub(crate) struct Gpu {
+pub struct Gpu {
     pub(crate) runtime: Runtime,
     pub(crate) target: Target,
     pub(crate) settings: TestSettings,
     pub(crate) tuning: Tuning,
-    info: DeviceInfo,
+    pub(crate) info: DeviceInfo,
     /// What the self-checks have found. `None` where there are none to run.
-    verdicts: Option<Arc<Verdicts>>,
+    pub(crate) verdicts: Option<Arc<Verdicts>>,
     /// Whether memory has run out since the last allocation.
     starved: Arc<AtomicBool>,
     unread: Arc<Unread>,
@@ -164,6 +159,11 @@ impl Gpu {
         rehearsal
     }
 
+    /// The same device with no self-checks, and whose failures no sync of the caller's will report.
+    pub(crate) fn for_trials(&self) -> Self {
+        Self { verdicts: None, unread: Arc::default(), ..self.clone() }
+    }
+
     pub(crate) fn client(&self) -> Option<&Client> {
         match &self.runtime {
             Runtime::Client(client) => Some(client),
@@ -171,12 +171,12 @@ impl Gpu {
         }
     }
 
-    fn too_large(&self, what: &'static str, size: usize, limit: u128) -> Error {
+    pub(crate) fn too_large(&self, what: &'static str, size: usize, limit: u128) -> Error {
         Error::TooLarge { what, size: size as u128, limit, device: self.info.name.clone() }
     }
 
     /// Refuses more values than kernels can index.
-    fn check_values(&self, values: usize) -> Result<()> {
+    pub(crate) fn check_values(&self, values: usize) -> Result<()> {
         if values > MAX_VALUES {
             Err(self.too_large("values in one tensor", values, MAX_VALUES as u128))
         } else {
@@ -185,7 +185,7 @@ impl Gpu {
     }
 
     /// The size to allocate for `len` bytes.
-    fn allocation(&self, len: usize) -> Result<usize> {
+    pub(crate) fn allocation(&self, len: usize) -> Result<usize> {
         if self.starved.swap(false, Ordering::Relaxed)
             && let Some(client) = self.client()
         {
@@ -200,7 +200,7 @@ impl Gpu {
     }
 
     /// A buffer of `size` bytes: `start`, and then `fill`.
-    fn create(&self, size: usize, start: &[u8], fill: u8) -> Result<Buffer> {
+    pub(crate) fn create(&self, size: usize, start: &[u8], fill: u8) -> Result<Buffer> {
         let upload = |client: &Client| -> Result<Handle> {
             let mut bytes = Vec::new();
             bytes.try_reserve_exact(size).map_err(|_| self.out_of_memory())?;
@@ -214,7 +214,8 @@ impl Gpu {
     /// Memory for a kernel to write `values` values of `format` in.
     pub(crate) fn output(&self, values: usize, format: Format) -> Result<Buffer> {
         self.check_values(values)?;
-        let size = self.allocation(crate::tensor::packed_size(values, format.into()))?;
+        let size =
+            self.allocation((values as u64 * u64::from(format.bits())).div_ceil(8) as usize)?;
         if self.settings.poison_outputs {
             return self.create(size, &[], 0xFF);
         }
@@ -222,7 +223,7 @@ impl Gpu {
     }
 
     /// The buffers that a kernel may bind, besides its scalars. WebGPU promises only seven.
-    fn max_bindings(&self) -> usize {
+    pub(crate) fn max_bindings(&self) -> usize {
         self.client().map_or(usize::MAX, |it| it.properties().hardware.max_bindings as usize)
     }
 
@@ -257,7 +258,7 @@ impl Gpu {
         Ok(())
     }
 
-    fn running(&self) -> Result<&Client> {
+    pub(crate) fn running(&self) -> Result<&Client> {
         self.client().ok_or_else(|| Error::Unsupported {
             device: self.info.name.clone(),
             action: "run kernels: it only plans them".into(),
@@ -274,7 +275,7 @@ impl Gpu {
     }
 
     /// At least the first `len` bytes of a buffer.
-    async fn fetch(&self, buffer: &Buffer, len: usize) -> Result<Bytes> {
+    pub(crate) async fn fetch(&self, buffer: &Buffer, len: usize) -> Result<Bytes> {
         let client = self.running()?;
         let unread = buffer.size().saturating_sub(len.next_multiple_of(GRANULE));
         let handle =
@@ -287,73 +288,4 @@ impl Gpu {
 /// CubeCL's handle to a buffer. An offline device has none.
 pub(crate) fn handle(buffer: &Buffer) -> Option<Handle> {
     buffer.memory::<Option<Handle>>()?.clone()
-}
-
-impl Backend for Gpu {
-    fn info(&self) -> &DeviceInfo {
-        &self.info
-    }
-
-    fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
-        self.create(self.allocation(bytes.len())?, bytes, 0)
-    }
-
-    fn zeros(&self, len: usize) -> Result<Buffer> {
-        self.create(self.allocation(len)?, &[], 0)
-    }
-
-    fn read(&self, buffer: &Buffer, len: usize, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
-        self.wait(self.fetch(buffer, len)).map(|bytes| visit(&bytes[..len]))
-    }
-
-    fn sync(&self) -> Result<()> {
-        self.wait(self.sync_async())
-    }
-
-    fn read_async<'a>(&'a self, buffer: &'a Buffer, len: usize) -> Pending<'a, Vec<u8>> {
-        Box::pin(async move { Ok(self.fetch(buffer, len).await?[..len].to_vec()) })
-    }
-
-    fn sync_async(&self) -> Pending<'_, ()> {
-        Box::pin(self.sync_unread())
-    }
-
-    fn cast(&self, work: &CastWork) -> Result<Buffer> {
-        match self.cast_target(work)? {
-            Some(target) => cast::cast(self, work, target),
-            None => on_host::cast(self, work),
-        }
-    }
-
-    fn quantize(&self, work: &QuantizeWork) -> Result<QuantizeBuffers> {
-        match self.quantize_target(work, false)? {
-            Some(target) => quantize::quantize(self, work, target),
-            None => on_host::quantize(self, work),
-        }
-    }
-
-    fn quantize_both(
-        &self,
-        rows: &QuantizeWork,
-        columns: &QuantizeWork,
-    ) -> Result<[QuantizeBuffers; 2]> {
-        match self.quantize_target(rows, true)? {
-            Some(target) => quantize::quantize_both(self, rows, columns, target),
-            None => Ok([on_host::quantize(self, rows)?, on_host::quantize(self, columns)?]),
-        }
-    }
-
-    fn matmul(&self, work: &MatmulWork) -> Result<Buffer> {
-        match Plan::proven(self, work)? {
-            Some(plan) => matmul::matmul(self, work, &plan, None),
-            None => on_host::matmul(self, work),
-        }
-    }
-
-    fn matmul_path(&self, work: &MatmulWork) -> Result<MatmulPath> {
-        match Plan::proven(self, work)? {
-            Some(plan) => Ok(plan.path()),
-            None => crate::Device::host().backend().matmul_path(work),
-        }
-    }
 }

@@ -24,7 +24,8 @@ pub(super) fn source(kernel: &dyn CubeKernel, hash: u128, chip: &str) -> Option<
     let key = (buildid::build_id()?.to_vec(), chip.to_owned(), hash);
     let mut store = STORE.lock().unwrap_or_else(PoisonError::into_inner);
     let (entrypoint_name, source) = store.get_mut(&key).cloned().or_else(|| {
-        let lowered = lowbit_kernels::source::lower(kernel, crate::Target::WGSL).ok()?;
+        let lowered =
+            lowbit_kernels::source::lower(kernel, lowbit_kernels::isa::Target::WGSL).ok()?;
         log::debug!("lowered {}", lowered.name);
         let entry = (lowered.name, lowered.text);
         if let Err(error) = store.insert(key, entry.clone()) {

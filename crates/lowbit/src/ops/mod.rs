@@ -1,21 +1,7 @@
-//! The operations: each validates its operands and hands work to a backend.
+//! The built-in operations. Each folder has its validation, plan, launch, host code and self-check.
 
-mod cast;
-mod matmul;
-mod quantize;
-mod transcode;
-
-pub use cast::Cast;
-pub use matmul::{Matmul, Operand};
-pub use quantize::Quantize;
-
-use crate::{Error, Result};
-use lowbit_formats::DType;
-
-/// Refuses anything but f32, f16 and bf16.
-pub(crate) fn check_wide(role: &'static str, dtype: DType) -> Result<()> {
-    match dtype {
-        DType::F32 | DType::F16 | DType::BF16 => Ok(()),
-        found => Err(Error::Type { role, expected: "f32, f16 or bf16", found }),
-    }
-}
+pub(crate) mod cast;
+pub(crate) mod matmul;
+pub(crate) mod quantize;
+#[cfg(all(test, feature = "wgpu"))]
+mod tests;

@@ -1,0 +1,156 @@
+//! Reading strided tensors and their scales, a piece of a row at a time.
+
+use super::bits::CHUNK;
+use super::memory::bytes;
+use super::{blocks, lanes};
+use crate::memory::Buffer;
+use crate::tensor::{Scaling, Tensor, locate};
+use lowbit_formats::{Block, Format, Global, codec, exact::Floats, scale::block_scale};
+use lowbit_kernels::packing::RUN;
+use std::ops::Range;
+
+/// A tensor as rows. Floats are read as the bits of an f32.
+pub(crate) struct Reader {
+    buffer: Buffer,
+    format: Format,
+    offset: usize,
+    row_axes: Vec<(usize, usize)>,
+    col_stride: usize,
+}
+
+impl Reader {
+    pub(crate) fn new(tensor: &Tensor) -> Self {
+        let layout = tensor.layout();
+        Self {
+            buffer: tensor.buffer().clone(),
+            format: tensor.format(),
+            offset: layout.offset(),
+            row_axes: layout.row_axes(),
+            col_stride: layout.col_stride(),
+        }
+    }
+
+    fn index(&self, row: usize, col: usize) -> usize {
+        self.offset + locate(&self.row_axes, row) + col * self.col_stride
+    }
+
+    /// Fills `out`, of at most [`CHUNK`], with the values of a row from `col` on.
+    pub(crate) fn values(&self, row: usize, col: usize, out: &mut [u32]) {
+        lanes::decode(bytes(&self.buffer), self.format, self.index(row, col), self.col_stride, out);
+    }
+
+    /// The same, for codes as they are.
+    pub(crate) fn codes(&self, row: usize, col: usize, out: &mut [u32]) {
+        lanes::codes(bytes(&self.buffer), self.format, self.index(row, col), self.col_stride, out);
+    }
+
+    /// The memory of each row from a column on, which starts on a byte.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn bytes_from<const N: usize>(&self, rows: [usize; N], col: usize) -> [&[u8]; N] {
+        let (bytes, bits) = (bytes(&self.buffer), self.format.bits() as usize);
+        rows.map(|row| &bytes[self.index(row, col) * bits / 8..])
+    }
+
+    /// The distance between adjacent rows.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn row_bytes(&self) -> usize {
+        self.row_axes[0].1 * self.format.bits() as usize / 8
+    }
+
+    pub(crate) fn value(&self, row: usize, col: usize) -> u32 {
+        codec::decode(
+            super::bits::code(bytes(&self.buffer), self.format.bits(), self.index(row, col)),
+            self.format,
+        )
+    }
+}
+
+/// The width of a block. One that spans a row is as wide as any row.
+pub(crate) fn block_width(block: Block) -> usize {
+    match block {
+        Block::Tile { cols, .. } => cols as usize,
+        Block::Tensor | Block::Row => usize::MAX,
+    }
+}
+
+/// Scales, by the position of the values that they multiply.
+pub(crate) struct ScaleReader {
+    stored: Reader,
+    global: Option<(u32, Global)>,
+    inverted: bool,
+    block: Block,
+    height: usize,
+}
+
+impl ScaleReader {
+    pub(crate) fn new(scaling: &Scaling, codes: &Tensor) -> Self {
+        let global = scaling
+            .global
+            .as_ref()
+            .map(|(global, convention)| (Reader::new(global).value(0, 0), *convention));
+        Self {
+            stored: Reader::new(&scaling.scales),
+            global,
+            inverted: scaling.inverted,
+            block: scaling.block,
+            height: codes.layout().height(),
+        }
+    }
+
+    /// Fills `out` with the scales of a row's blocks from number `first` on.
+    pub(crate) fn read(&self, row: usize, first: usize, out: &mut [u32]) {
+        let row = match self.block {
+            Block::Tensor => 0,
+            Block::Row | Block::Tile { rows: 1, .. } => row,
+            Block::Tile { rows, .. } => {
+                row / self.height * self.height.div_ceil(rows as usize)
+                    + row % self.height / rows as usize
+            }
+        };
+        for (i, out) in out.chunks_mut(CHUNK).enumerate() {
+            self.stored.values(row, first + i * CHUNK, out);
+        }
+        if self.inverted {
+            out.iter_mut().for_each(|scale| {
+                *scale = block_scale(codec::ONE, *scale, Some(Global::Divides), Floats::Ieee)
+            });
+        } else if let Some((global, convention)) = self.global {
+            lanes::apply_global(out, global, convention);
+        }
+    }
+
+    /// [`ScaleReader::read`] for adjacent rows, which share `out` equally.
+    pub(crate) fn read_rows(&self, rows: Range<usize>, first: usize, out: &mut [u32]) {
+        let count = out.len() / rows.len();
+        let adjoin = matches!(self.stored.row_axes[..], [(_, stride)] if stride == count);
+        match self.block {
+            Block::Row | Block::Tile { rows: 1, .. } if adjoin && self.stored.col_stride == 1 => {
+                self.read(rows.start, first, out)
+            }
+            Block::Tensor => {
+                self.read(0, 0, &mut out[..1]);
+                out.fill(out[0]);
+            }
+            _ => rows.zip(out.chunks_mut(count)).for_each(|(row, out)| self.read(row, first, out)),
+        }
+    }
+
+    /// The width of a block.
+    pub(crate) fn width(&self) -> usize {
+        block_width(self.block)
+    }
+
+    /// Multiplies at most [`CHUNK`] values, which lie in a row from `col` on, by their scales.
+    pub(crate) fn apply(&self, row: usize, col: usize, values: &mut [u32]) {
+        let width = self.width();
+        let (head, rest) = values.split_at_mut(((width - col % width) % width).min(values.len()));
+        let mut scales = [0; CHUNK / RUN];
+        for (values, first) in [(head, col / width), (rest, col.div_ceil(width))] {
+            if !values.is_empty() {
+                let scales = &mut scales[..values.len().div_ceil(width)];
+                self.read(row, first, scales);
+                blocks::multiply(values, width, scales);
+            }
+        }
+    }
+}

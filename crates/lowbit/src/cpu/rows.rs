@@ -1,0 +1,166 @@
+//! Reading and writing pieces of rows, for the host bodies of operations.
+
+use super::bits::{self, CHUNK};
+use super::lanes::{self, Encoding};
+use super::memory::{Memory, memory_of};
+use super::reader::{Reader, ScaleReader};
+use crate::error::{Error, Result, shape_error};
+use crate::tensor::{Layout, Operand, Output, Tensor, locate, packed_size};
+use lowbit_formats::{DType, Format, Overflow};
+
+/// Reads an operand on the host, with any strides. Threads can share it.
+///
+/// Rows count through all axes but the last, in row-major order.
+pub struct RowReader<'a> {
+    tensor: &'a Tensor,
+    codes: Reader,
+    scales: Option<ScaleReader>,
+}
+
+/// Writes a plain output on the host, with any strides. Rows count as for a [`RowReader`].
+pub struct RowWriter<'a> {
+    bytes: &'a mut [u8],
+    dtype: DType,
+    format: Format,
+    layout: &'a Layout,
+    row_axes: Vec<(usize, usize)>,
+    overflow: Overflow,
+}
+
+fn not_on_host(tensor: &Tensor) -> Error {
+    Error::MixedDevices("host".into(), tensor.device().to_string())
+}
+
+/// Refuses a piece that is not inside a row, or values of the wrong kind.
+fn check_piece(
+    (layout, dtype): (&Layout, DType),
+    [row, col, len]: [usize; 3],
+    floats: bool,
+) -> Result<()> {
+    if dtype.format().is_some() != floats {
+        let expected = if floats { "a float type" } else { "an integer type" };
+        return Err(Error::Type { role: "this tensor", expected, found: dtype });
+    } else if row >= layout.rows() || col.checked_add(len).is_none_or(|end| end > layout.cols()) {
+        let shape = layout.shape();
+        return Err(shape_error!("{len} values at row {row}, column {col} are outside {shape:?}"));
+    }
+    Ok(())
+}
+
+impl<'a> Operand<'a> {
+    /// The means to read it in the host body of an [`Op`](crate::Op).
+    ///
+    /// # Errors
+    /// If it is not on the host.
+    pub fn reader(self) -> Result<RowReader<'a>> {
+        let tensor = self.codes();
+        memory_of(tensor.buffer()).ok_or_else(|| not_on_host(tensor))?;
+        let scales = self.scaling().map(|scaling| ScaleReader::new(scaling, tensor));
+        Ok(RowReader { tensor, codes: Reader::new(tensor), scales })
+    }
+}
+
+impl RowReader<'_> {
+    /// Fills `out` with the values of a row from `col` on, times their scales.
+    ///
+    /// # Errors
+    /// If the piece is not inside the row, or the tensor holds integers.
+    pub fn values(&self, row: usize, col: usize, out: &mut [f32]) -> Result<()> {
+        check_piece((self.tensor.layout(), self.tensor.dtype()), [row, col, out.len()], true)?;
+        for (col, out) in (col..).step_by(CHUNK).zip(out.chunks_mut(CHUNK)) {
+            let out = bytemuck::cast_slice_mut(out);
+            self.codes.values(row, col, out);
+            self.scales.iter().for_each(|scales| scales.apply(row, col, out));
+        }
+        Ok(())
+    }
+
+    /// Fills `out` with the bits of the integers of a row from `col` on.
+    ///
+    /// # Errors
+    /// If the piece is not inside the row, or the tensor holds floats.
+    pub fn integers(&self, row: usize, col: usize, out: &mut [u32]) -> Result<()> {
+        check_piece((self.tensor.layout(), self.tensor.dtype()), [row, col, out.len()], false)?;
+        for (col, out) in (col..).step_by(CHUNK).zip(out.chunks_mut(CHUNK)) {
+            self.codes.codes(row, col, out);
+        }
+        Ok(())
+    }
+}
+
+impl Output<'_> {
+    /// The means to write it in the host body of an [`Op`](crate::Op).
+    ///
+    /// # Errors
+    /// If it is not on the host, or is quantized: write [`Output::codes_mut`] and
+    /// [`Output::scales_mut`] then.
+    pub fn writer(&mut self) -> Result<RowWriter<'_>> {
+        if let Some(scheme) = self.scheme() {
+            return Err(Error::Scales(format!("{scheme} is written as codes and scales")));
+        }
+        self.check_exclusive()?;
+        let tensor = self.codes();
+        memory_of(tensor.buffer()).ok_or_else(|| not_on_host(tensor))?;
+        // SAFETY: the memory has one owner, which this output borrows mutably, and the writer
+        // borrows this output mutably in turn.
+        let memory = unsafe { tensor.buffer().memory_mut::<Memory>() };
+        Ok(RowWriter {
+            bytes: memory.ok_or_else(|| not_on_host(tensor))?,
+            dtype: tensor.dtype(),
+            format: tensor.format(),
+            layout: tensor.layout(),
+            row_axes: tensor.layout().row_axes(),
+            overflow: Overflow::NonFinite,
+        })
+    }
+}
+
+impl RowWriter<'_> {
+    /// Chooses what overflow gives. At first it is [`Overflow::NonFinite`], which hides nothing.
+    pub fn overflow(self, overflow: Overflow) -> Self {
+        Self { overflow, ..self }
+    }
+
+    /// Writes values to a row from `col` on, rounded to nearest, ties to even.
+    ///
+    /// # Errors
+    /// If the piece is not inside the row, or the tensor holds integers.
+    pub fn values(&mut self, row: usize, col: usize, values: &[f32]) -> Result<()> {
+        check_piece((self.layout, self.dtype), [row, col, values.len()], true)?;
+        self.write(row, col, bytemuck::cast_slice(values), Encoding::Nearest(self.overflow));
+        Ok(())
+    }
+
+    /// Writes the bits of integers to a row from `col` on.
+    ///
+    /// # Errors
+    /// If the piece is not inside the row, the tensor holds floats, or its type is too narrow.
+    pub fn integers(&mut self, row: usize, col: usize, values: &[u32]) -> Result<()> {
+        check_piece((self.layout, self.dtype), [row, col, values.len()], false)?;
+        if values.iter().any(|&value| u64::from(value) >> self.dtype.bits() != 0) {
+            let (role, expected) = ("this tensor", "wide enough for its integers");
+            return Err(Error::Type { role, expected, found: self.dtype });
+        }
+        self.write(row, col, values, Encoding::Raw);
+        Ok(())
+    }
+
+    fn write(&mut self, row: usize, col: usize, values: &[u32], encoding: Encoding) {
+        let (stride, width) = (self.layout.col_stride(), self.format.bits());
+        let start = self.layout.offset() + locate(&self.row_axes, row) + col * stride;
+        let on_a_byte = |index: usize| (index % 8 * width as usize).is_multiple_of(8);
+        for (first, values) in (start..).step_by(CHUNK * stride.max(1)).zip(values.chunks(CHUNK)) {
+            if stride == 1 && on_a_byte(first) && on_a_byte(values.len()) {
+                let out = &mut self.bytes[packed_size(first, self.dtype)..];
+                lanes::encode(values, self.format, encoding, 0, out);
+            } else {
+                let mut packed = [0; 4 * CHUNK];
+                lanes::encode(values, self.format, encoding, 0, &mut packed);
+                for i in 0..values.len() {
+                    let code = bits::code(&packed, width, i);
+                    bits::set_code(self.bytes, width, first + i * stride, code);
+                }
+            }
+        }
+    }
+}

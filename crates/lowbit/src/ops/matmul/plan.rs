@@ -1,0 +1,208 @@
+//! Choosing a product's kernel, tile and slices, from its shape and the target.
+//!
+//! M counts only by its power of two up to 256, so a handful of kernels serve every M.
+
+use super::{Factor, MatmulPath, MatmulWork};
+use crate::error::{Error, Result};
+use crate::gpu::Gpu;
+use lowbit_formats::{Block, DType};
+use lowbit_kernels::isa::Target;
+use lowbit_kernels::ops::matmul::{
+    BlockScales, MmaPlan, OperandType, Request, StreamedPlan, TiledPlan, WgmmaPlan,
+};
+use lowbit_kernels::packing::{RUN, word_group};
+use std::{sync::LazyLock, thread::available_parallelism};
+
+/// Slices of K start on a multiple of every stage depth and block width.
+const SLICE_STEP: usize = 256;
+/// K is not split for speed into slices shorter than this.
+const SHORTEST_SLICE: usize = 512;
+/// Keeps the loop over slices, and its rounding error, short.
+const MAX_SLICES: usize = 1 << 15;
+/// The multiprocessors assumed of a GPU that does not say.
+const USUAL_MULTIPROCESSORS: usize = 32;
+
+/// What a software adapter runs on.
+static CORES: LazyLock<usize> = LazyLock::new(|| available_parallelism().map_or(1, usize::from));
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Kernel {
+    Streamed(StreamedPlan),
+    Tiled(TiledPlan),
+    Mma(MmaPlan),
+    Wgmma(WgmmaPlan),
+}
+
+pub(super) struct Plan {
+    pub kernel: Kernel,
+    pub request: Request,
+    /// The tiles of all batches. With groups, as many as any sizes could need.
+    pub tiles: usize,
+    pub slice_len: usize,
+    pub slices: usize,
+    pub multiprocessors: usize,
+}
+
+fn operand_type(factor: &Factor) -> OperandType {
+    let (scales, scale_rows) =
+        match factor.inner.as_ref().map(|inner| (inner.scales.dtype(), inner.block)) {
+            Some((DType::E8M0 | DType::E4M3, Block::Tile { cols, .. })) => {
+                (BlockScales::Folded(cols as usize), 1)
+            }
+            Some((_, Block::Tile { rows, cols })) => {
+                (BlockScales::Promoted(cols as usize), rows as usize)
+            }
+            _ => (BlockScales::None, 1),
+        };
+    OperandType { format: factor.codes.format(), scales, scale_rows }
+}
+
+impl Kernel {
+    /// The kernels on matrix instructions that take this product, fastest first.
+    fn on_matrix_units(work: &MatmulWork, request: Request) -> impl Iterator<Item = Self> {
+        // With few rows the product is bound by memory, and a warpgroup's tile would be mostly empty.
+        let suits =
+            request.m > 64 && work.x.byte_matrix().is_some() && work.w.byte_matrix().is_some();
+        let specialised = suits.then(|| WgmmaPlan::new(&request)).flatten().map(Self::Wgmma);
+        let tensor = std::iter::once_with(move || MmaPlan::new(&request).map(Self::Mma));
+        specialised.into_iter().chain(tensor.flatten())
+    }
+
+    /// The kernel that needs no matrix instruction.
+    fn plain(work: &MatmulWork, request: &Request) -> Self {
+        let Request { x, w, m, target, .. } = *request;
+        if target.on_cpu() {
+            // Loads cost far more than sums, so each unit takes a large tile, and no barriers.
+            let rows = m.next_power_of_two().min(16);
+            let narrowest = word_group(x.format).max(word_group(w.format)).max(4);
+            let len = if rows < 4 { RUN } else { narrowest };
+            // Few rows of weights would leave a wide cube empty, so it narrows to one vector's
+            // lanes. Then those share K, in a tile whose reduction compiles quickly.
+            let (rows, cols, team, units) = match (work.n, work.k) {
+                (..48, 2048..) => (rows.min(8), 4, 8, 8),
+                (..1024, _) => (rows, 8, 1, 8),
+                _ => (rows, 8, 1, 32),
+            };
+            return Self::Streamed(StreamedPlan { rows, cols, len, team, units, target });
+        }
+        match m {
+            ..=16 => Self::Streamed(StreamedPlan {
+                rows: m.next_power_of_two().min(4),
+                cols: 4,
+                len: RUN,
+                team: 32,
+                units: 128,
+                target,
+            }),
+            17..=64 => Self::Tiled(TiledPlan { tile_m: m.next_power_of_two(), tile_n: 64 }),
+            _ => Self::Tiled(TiledPlan { tile_m: 128, tile_n: 128 }),
+        }
+    }
+
+    pub(super) fn tile(self) -> (usize, usize) {
+        match self {
+            Self::Streamed(plan) => (plan.rows, plan.tile_n()),
+            Self::Tiled(plan) => (plan.tile_m, plan.tile_n),
+            Self::Mma(plan) => plan.tile(),
+            Self::Wgmma(plan) => plan.tile(),
+        }
+    }
+
+    /// The longest K that keeps a unit within the target's limit on loop iterations.
+    fn longest(self, target: Target) -> usize {
+        let (step, iterations) = match self {
+            Self::Streamed(plan) => (plan.team * plan.len, 1),
+            Self::Tiled(_) => (RUN, 2 + RUN / 4),
+            Self::Mma(plan) => (plan.depth, plan.stage_iterations()),
+            Self::Wgmma(plan) => (plan.wgmma.depth(), 1),
+        };
+        (target.max_iterations() / iterations).saturating_mul(step) / SLICE_STEP * SLICE_STEP
+    }
+}
+
+impl Plan {
+    /// The fastest plan that passes its self-check, if any does.
+    pub(super) fn proven(gpu: &Gpu, work: &MatmulWork) -> Result<Option<Self>> {
+        let (x, w, tuning) = (operand_type(&work.x), operand_type(&work.w), gpu.tuning);
+        let m = work.m.div_ceil(work.groups.as_ref().map_or(1, |sizes| sizes.len()));
+        let request =
+            |target| Request { x, w, m, fast_accumulation: work.fast_accumulation, tuning, target };
+        let native = request(gpu.target);
+        let fast = Kernel::on_matrix_units(work, native).map(|kernel| (kernel, native));
+        let plain =
+            gpu.targets().map(request).map(|request| (Kernel::plain(work, &request), request));
+        for (kernel, request) in fast.chain(plain) {
+            if matches!(kernel, Kernel::Streamed(_) | Kernel::Tiled(_))
+                && (tuning.tile.is_some() || tuning.stages.is_some())
+            {
+                return Err(Error::Unsupported {
+                    device: gpu.info.name.clone(),
+                    action: format!("multiply these operands with {tuning:?}"),
+                });
+            }
+            let plan = Self::new(gpu, work, kernel, request)?;
+            if gpu.trusts_product(work, &plan)? {
+                return Ok(Some(plan));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Lays a kernel's tiles and slices over a product.
+    pub(super) fn new(
+        gpu: &Gpu,
+        work: &MatmulWork,
+        kernel: Kernel,
+        request: Request,
+    ) -> Result<Self> {
+        let Request { tuning, target, .. } = request;
+        let groups = work.groups.as_ref().map_or(0, |sizes| sizes.len());
+        let (rows, cols) = kernel.tile();
+        let tiles = (work.batches * work.m.div_ceil(rows) + groups) * work.n.div_ceil(cols);
+
+        // K is split to give every multiprocessor work, and to keep within the loop limit.
+        let reported = gpu
+            .client()
+            .and_then(|client| client.properties().hardware.num_streaming_multiprocessors);
+        let multiprocessors = if target.on_cpu() {
+            *CORES
+        } else {
+            reported.map_or(USUAL_MULTIPROCESSORS, |count| count as usize)
+        };
+        let resident = if target.on_cpu() || matches!(kernel, Kernel::Wgmma(_)) { 1 } else { 2 };
+        let for_speed = match tuning.slices {
+            Some(slices) => work.k.div_ceil(slices.clamp(1, MAX_SLICES)),
+            None => {
+                work.k.div_ceil((resident * multiprocessors / tiles).max(1)).max(SHORTEST_SLICE)
+            }
+        };
+        let slice_len = for_speed.next_multiple_of(SLICE_STEP).min(kernel.longest(target));
+        let slices = work.k.div_ceil(slice_len);
+        if slices > MAX_SLICES {
+            return Err(gpu.too_large("values along K", work.k, (MAX_SLICES * slice_len) as u128));
+        }
+        Ok(Self { kernel, request, tiles, slice_len, slices, multiprocessors })
+    }
+
+    pub(super) fn path(&self) -> MatmulPath {
+        let narrow = self.request.x.format.bits().min(self.request.w.format.bits()) < 32;
+        let (kernel, instruction, decodes, short_accumulator) = match self.kernel {
+            Kernel::Streamed(_) => ("streamed", "f32 fma".to_owned(), narrow, false),
+            Kernel::Tiled(_) => ("tiled", "f32 fma".to_owned(), narrow, false),
+            Kernel::Mma(plan) => {
+                ("tensor", plan.mma.to_string(), plan.decodes(), plan.mma.short_accumulator)
+            }
+            Kernel::Wgmma(plan) => {
+                ("specialised", plan.wgmma.to_string(), plan.swaps(), plan.wgmma.is_fp8())
+            }
+        };
+        MatmulPath {
+            kernel,
+            instruction,
+            decodes,
+            short_accumulator,
+            tile: self.kernel.tile(),
+            slices: self.slices,
+        }
+    }
+}

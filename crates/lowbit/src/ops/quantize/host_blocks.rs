@@ -1,0 +1,147 @@
+//! Quantizing one task's blocks on the host. Each row of blocks has its amax taken, and is then
+//! encoded while it is still in cache.
+
+use super::QuantizeWork;
+use crate::cpu::bits::CHUNK;
+use crate::cpu::lanes::{self, Encoding};
+use crate::cpu::reader::{Reader, ScaleReader, block_width};
+use crate::cpu::{Lanes, blocks};
+use crate::tensor::packed_size;
+use lowbit_formats::{Block, Overflow};
+use std::ops::Range;
+
+/// Whole blocks: some rows, and a span of their padded columns.
+pub(super) struct Band {
+    pub rows: Range<usize>,
+    pub cols: Range<usize>,
+}
+
+/// Where scales come from.
+pub(super) enum Source {
+    Given(ScaleReader),
+    /// The one scale of the whole tensor.
+    Fixed(u32),
+    /// Each block's amax, and this whole-tensor scale.
+    Computed(u32),
+}
+
+/// Fills a slice with the values of a row from a column on.
+pub(super) type Fetch<'a> = dyn Fn(usize, usize, &mut [u32]) + 'a;
+
+/// `range`, cut every `step`.
+pub(super) fn cut(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    range.clone().step_by(step).map(move |start| start..range.end.min(start.saturating_add(step)))
+}
+
+/// A thread's chunk of values.
+pub(super) struct Scratch(Lanes);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(Lanes::new())
+    }
+
+    /// Shows `visit` each chunk of a band with its row and column. Past `cols` it is zero.
+    pub fn chunks(
+        &mut self,
+        band: &Band,
+        cols: usize,
+        fetch: &Fetch,
+        mut visit: impl FnMut(usize, usize, &mut [u32]),
+    ) {
+        for row in band.rows.clone() {
+            for chunk in cut(band.cols.clone(), CHUNK) {
+                let values = &mut self.0.0[..chunk.len()];
+                let (inside, padding) = values.split_at_mut(chunk.end.min(cols) - chunk.start);
+                fetch(row, chunk.start, inside);
+                padding.fill(0);
+                visit(row, chunk.start, values);
+            }
+        }
+    }
+}
+
+pub(super) struct Job<'a> {
+    pub work: &'a QuantizeWork<'a>,
+    pub reader: Reader,
+    /// The width of a block.
+    pub width: usize,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(work: &'a QuantizeWork<'a>) -> Self {
+        Self { work, reader: Reader::new(work.input), width: block_width(work.scheme.block()) }
+    }
+
+    pub fn block_height(&self) -> usize {
+        match self.work.scheme.block() {
+            Block::Tile { rows, .. } => rows as usize,
+            Block::Tensor | Block::Row => 1,
+        }
+    }
+
+    /// Quantizes a task into its rows of codes and of computed scales. Gives its amax, if wanted.
+    pub fn run<'b>(
+        &self,
+        task: &Band,
+        fetch: &Fetch,
+        source: &Source,
+        mut codes: impl Iterator<Item = &'b mut [u8]>,
+        mut stored: impl Iterator<Item = &'b mut [u8]>,
+    ) -> u32 {
+        let (scheme, cols, width) = (self.work.scheme, self.work.input.layout().cols(), self.width);
+        let (mut scratch, mut scales) = (Scratch::new(), vec![0; task.cols.len().div_ceil(width)]);
+        let (encoding, mut amax) = (Encoding::new(Overflow::Saturate, self.work.seed), 0);
+        for rows in cut(task.rows.clone(), self.block_height()) {
+            let band = Band { rows, cols: task.cols.clone() };
+            let block = |col: usize| (col - band.cols.start) / width;
+            match *source {
+                Source::Fixed(scale) => scales.fill(scale),
+                Source::Given(ref given) => {
+                    let inside = block(band.cols.end.min(cols) - 1) + 1;
+                    given.read(band.rows.start, band.cols.start / width, &mut scales[..inside]);
+                }
+                Source::Computed(global) => {
+                    scales.fill(0);
+                    scratch.chunks(&band, cols, fetch, |_, col, values| {
+                        blocks::raise_amax(values, width, &mut scales[block(col)..])
+                    });
+                    self.take_scales(
+                        &mut scales,
+                        global,
+                        stored.next().expect("there is a row of scales for each band"),
+                    );
+                }
+            }
+            let mut row_codes = &mut [][..];
+            scratch.chunks(&band, cols, fetch, |row, col, values| {
+                if col == band.cols.start {
+                    row_codes = codes.next().expect("there is a row of codes for each row");
+                }
+                if self.work.amax {
+                    amax = amax.max(lanes::amax(values));
+                }
+                blocks::divide(values, width, &scales[block(col)..]);
+                let out = &mut row_codes[packed_size(col - band.cols.start, scheme.element())..];
+                lanes::encode(values, scheme.element_format(), encoding, row * cols + col, out);
+            });
+        }
+        amax
+    }
+
+    /// Replaces each block's amax by its f32 scale, and writes the scale's code to `stored`.
+    fn take_scales(&self, scales: &mut [u32], global: u32, stored: &mut [u8]) {
+        let scheme = self.work.scheme;
+        lanes::scale_codes(scales, global, scheme);
+        for (scales, stored) in scales
+            .chunks_mut(CHUNK)
+            .zip(stored.chunks_mut(packed_size(CHUNK, scheme.scale_dtype())))
+        {
+            lanes::encode(scales, scheme.scale_format(), Encoding::Raw, 0, stored);
+            lanes::decode(stored, scheme.scale_format(), 0, 1, scales);
+        }
+        if let Some(convention) = scheme.global() {
+            lanes::apply_global(scales, global, convention);
+        }
+    }
+}

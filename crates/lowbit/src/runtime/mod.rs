@@ -1,0 +1,13 @@
+//! Defining operations, preparing them and running them.
+
+mod allocate;
+pub(crate) mod arguments;
+mod device;
+mod launcher;
+pub(crate) mod mirror;
+mod op;
+pub(crate) mod self_check;
+
+pub(crate) use arguments::Access;
+pub use launcher::{Grid, Launcher};
+pub use op::{Io, Op, Prepared};

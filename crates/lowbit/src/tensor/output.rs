@@ -1,0 +1,204 @@
+//! Exclusive access to a tensor, for an operation to write it.
+
+use super::{Layout, Operand, Quantized, Spec, Tensor, Value};
+use crate::backend::Device;
+use crate::error::{Error, Result, shape_error};
+use lowbit_formats::{Block, DType, Scheme};
+use std::ops::Range;
+
+/// Exclusive, writable access to a [`Tensor`] or a [`Quantized`], or to a part of one.
+///
+/// Only the one owner of some memory gives an output, so no other tensor ever changes. Whoever holds
+/// a CubeCL handle to the memory does see the writes.
+///
+/// ```
+/// # use lowbit::{DType, Device};
+/// let mut cache = Device::host().zeros(DType::F32, [3, 2])?;
+/// cache.rows_mut(1..2)?.writer()?.values(0, 0, &[5.0, 6.0])?;
+/// assert_eq!(cache.to_vec::<f32>()?, [0.0, 0.0, 5.0, 6.0, 0.0, 0.0]);
+/// # Ok::<(), lowbit::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Output<'a> {
+    /// The owner stays mutably borrowed for `'a`.
+    view: View<'a>,
+    shares_tensor_scale: bool,
+}
+
+#[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "a box would cost each slice an allocation")]
+enum View<'a> {
+    Borrowed(Operand<'a>),
+    /// A part, whose buffers do not count as owners.
+    Sliced(Value),
+}
+
+impl Tensor {
+    /// Exclusive access, for an operation to write it.
+    ///
+    /// # Errors
+    /// [`Error::NotWritable`] if a clone or a view shares its memory, if its positions overlap, as
+    /// in a broadcast, or if its memory was only lent for reading.
+    pub fn output(&mut self) -> Result<Output<'_>> {
+        Output::whole((&*self).into())
+    }
+
+    /// Exclusive access to a range of the axis before the last.
+    ///
+    /// # Errors
+    /// As [`Tensor::output`] and [`Output::slice`].
+    pub fn rows_mut(&mut self, rows: Range<usize>) -> Result<Output<'_>> {
+        self.output()?.rows(rows)
+    }
+}
+
+impl Quantized {
+    /// Exclusive access to the codes and scales, for an operation to write them.
+    ///
+    /// # Errors
+    /// As [`Tensor::output`], for each part.
+    pub fn output(&mut self) -> Result<Output<'_>> {
+        Output::whole((&*self).into())
+    }
+
+    /// Exclusive access to a range of the axis before the last.
+    ///
+    /// # Errors
+    /// As [`Tensor::output`] and [`Output::slice`].
+    pub fn rows_mut(&mut self, rows: Range<usize>) -> Result<Output<'_>> {
+        self.output()?.rows(rows)
+    }
+}
+
+impl<'a> Output<'a> {
+    /// `owner` comes from a mutable borrow.
+    fn whole(owner: Operand<'a>) -> Result<Self> {
+        for part in owner.parts() {
+            if part.buffer().is_read_only() {
+                return Err(Error::NotWritable("its memory was lent for reading only"));
+            } else if part.layout().may_overlap() {
+                return Err(Error::NotWritable("its positions overlap, as in a broadcast"));
+            }
+        }
+        let output = Self { view: View::Borrowed(owner), shares_tensor_scale: false };
+        output.check_exclusive().map(|()| output)
+    }
+
+    /// Refuses memory that has gained another owner, as a clone of [`Output::codes`] is.
+    pub(crate) fn check_exclusive(&self) -> Result<()> {
+        if self.as_operand().parts().all(|part| part.buffer().has_one_owner()) {
+            return Ok(());
+        }
+        Err(Error::NotWritable("a clone or a view shares its memory; drop those first"))
+    }
+
+    /// Narrows it to a range of one axis.
+    ///
+    /// # Errors
+    /// If the range is not inside the axis. A quantized tensor keeps its rows whole, and its blocks.
+    pub fn slice(self, axis: usize, range: Range<usize>) -> Result<Self> {
+        let operand = self.as_operand();
+        let mut part = match operand.quantized() {
+            None => Value::from(operand.codes().slice(axis, range)?),
+            Some(_) if Some(axis) == operand.shape().len().checked_sub(1) => {
+                return Err(shape_error!("a quantized tensor is written in whole rows"));
+            }
+            Some(quantized) => quantized.sliced(axis, range)?.into(),
+        };
+        part.parts_mut().for_each(|tensor| tensor.buffer.disown());
+        let spans_tensor = |it: Scheme| it.block() == Block::Tensor || it.global().is_some();
+        let shares_tensor_scale = operand.scheme().is_some_and(spans_tensor);
+        Ok(Self { view: View::Sliced(part), shares_tensor_scale })
+    }
+
+    fn rows(self, rows: Range<usize>) -> Result<Self> {
+        match self.shape().len().checked_sub(2) {
+            Some(axis) => self.slice(axis, rows),
+            None => Err(shape_error!("shape {:?} has no axis of rows", self.shape())),
+        }
+    }
+
+    /// The same access, for a shorter time.
+    pub fn reborrow(&mut self) -> Output<'_> {
+        Output { view: View::Borrowed(self.as_operand()), ..*self }
+    }
+
+    /// What it holds now, for reading.
+    pub fn as_operand(&self) -> Operand<'_> {
+        match &self.view {
+            View::Borrowed(operand) => *operand,
+            View::Sliced(value) => value.into(),
+        }
+    }
+
+    /// The codes alone, as a plain output.
+    pub fn codes_mut(&mut self) -> Output<'_> {
+        Output { view: View::Borrowed(self.codes().into()), shares_tensor_scale: false }
+    }
+
+    /// The scales alone, as a plain output.
+    ///
+    /// # Errors
+    /// If it is not quantized, or if values outside it share its one scale.
+    pub fn scales_mut(&mut self) -> Result<Output<'_>> {
+        let spans_tensor = self.scheme().is_some_and(|scheme| scheme.block() == Block::Tensor);
+        self.scale_part(self.as_operand().scales(), spans_tensor)
+    }
+
+    /// The whole-tensor scale of a two-level scheme, as a plain output.
+    ///
+    /// # Errors
+    /// If it has none, or if values outside it share it.
+    pub fn global_scale_mut(&mut self) -> Result<Output<'_>> {
+        self.scale_part(self.as_operand().global_scale(), true)
+    }
+
+    fn scale_part<'b>(&self, part: Option<&'b Tensor>, spans_tensor: bool) -> Result<Output<'b>> {
+        if spans_tensor && self.shares_tensor_scale {
+            return Err(Error::NotWritable("values outside it share its whole-tensor scale"));
+        }
+        let part =
+            part.ok_or_else(|| Error::Scales(format!("{} has no such scale", self.spec())))?;
+        Ok(Output { view: View::Borrowed(part.into()), shares_tensor_scale: false })
+    }
+
+    /// See [`Spec::shares_tensor_scale`].
+    pub fn shares_tensor_scale(&self) -> bool {
+        self.shares_tensor_scale
+    }
+
+    /// All that is known of it without its memory.
+    pub fn spec(&self) -> Spec {
+        self.as_operand().spec().sharing_tensor_scale(self.shares_tensor_scale)
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        self.as_operand().shape()
+    }
+
+    /// Where the values, or the codes, lie in their memory.
+    pub fn layout(&self) -> &Layout {
+        self.as_operand().layout()
+    }
+
+    /// The type of the values, or of the codes if it is quantized.
+    pub fn dtype(&self) -> DType {
+        self.as_operand().dtype()
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        self.as_operand().device()
+    }
+
+    /// The tensor itself, or its codes if it is quantized. While a clone of it lives, writes fail.
+    pub fn codes(&self) -> &Tensor {
+        self.as_operand().codes()
+    }
+
+    /// The scheme, if it is quantized.
+    pub fn scheme(&self) -> Option<Scheme> {
+        self.as_operand().scheme()
+    }
+}
