@@ -49,29 +49,17 @@ pub fn floats_of(tensor: Tensor<2>) -> Result<Vec<f32>> {
     Ok(tensor.try_into_data()?.try_to_vec_as().map_err(|error| format!("{error:?}"))?)
 }
 
-impl Burn {
-    pub fn new(beside: &lowbit::Device, values: &[f32], shape: [usize; 2]) -> Result<Self> {
-        Ok(Self { device: open(beside)?, shape, values: values.to_vec() })
-    }
-
-    /// A kernel that fails spoils its inputs too, so each peer gets its own.
-    fn upload(&self, values: &[f32]) -> Tensor<2> {
-        upload(values, [values.len() / self.shape[1], self.shape[1]], &self.device)
-    }
-
-    /// Times `call` if `read` of its result is close to `expected`. A kernel that does not compile
-    /// is only reported when its output is read.
-    fn timing(
-        &self,
-        name: &str,
-        call: impl Fn() -> Tensor<2>,
-        read: impl Fn(Tensor<2>) -> Tensor<2>,
-        expected: &[f32],
-    ) -> Option<Timing> {
+/// Times `call` if its result is right, and else says why not. A kernel that does not compile is only
+/// reported when its output is read.
+pub fn checked_timing<T>(
+    device: &Device,
+    name: &str,
+    call: impl Fn() -> T,
+    is_right: impl Fn(T) -> Result<bool>,
+) -> Option<Timing> {
         let attempt = || -> Result<f64> {
-            let actual = floats_of(read(call()))?;
-            crate::measure::check(relative_error(&actual, expected) < TOLERANCE, name)?;
-            time(|| Ok(call()), || Ok(self.device.sync()?))
+            crate::measure::check(is_right(call())?, name)?;
+            time(|| Ok(call()), || Ok(device.sync()?))
         };
         let hook = std::panic::take_hook();
         std::panic::set_hook(Box::new(|_| {}));
@@ -87,6 +75,28 @@ impl Burn {
             why.split_whitespace().collect::<Vec<_>>().join(" ")
         );
         None
+    }
+
+impl Burn {
+    pub fn new(beside: &lowbit::Device, values: &[f32], shape: [usize; 2]) -> Result<Self> {
+        Ok(Self { device: open(beside)?, shape, values: values.to_vec() })
+    }
+
+    /// A kernel that fails spoils its inputs too, so each peer gets its own.
+    fn upload(&self, values: &[f32]) -> Tensor<2> {
+        upload(values, [values.len() / self.shape[1], self.shape[1]], &self.device)
+    }
+
+    /// Times `call` if `read` of its result is close to `expected`.
+    fn timing(
+        &self,
+        name: &str,
+        call: impl Fn() -> Tensor<2>,
+        read: impl Fn(Tensor<2>) -> Tensor<2>,
+        expected: &[f32],
+    ) -> Option<Timing> {
+        let is_right = |result| Ok(relative_error(&floats_of(read(result))?, expected) < TOLERANCE);
+        checked_timing(&self.device, name, call, is_right)
     }
 
     /// The times to quantize in each scheme of an element that works, and to dequantize.

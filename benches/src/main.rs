@@ -1,5 +1,6 @@
 //! lowbit beside its peers, in one run. Every result is checked before it is timed.
 
+mod attention;
 mod burn_peer;
 mod corners;
 mod gpu;
@@ -27,6 +28,8 @@ enum Command {
     Corners(corners::Options),
     /// Products of real layers on a GPU, beside PyTorch
     Products(products::Options),
+    /// Attention over quantized caches, beside Burn, PyTorch and a copy
+    Attention(attention::Options),
     /// `products` in many configurations, each under a time limit
     Sweep(sweep::Options),
 }
@@ -38,6 +41,7 @@ fn main() -> Result {
         Command::Layers(options) => layers::run(&options),
         Command::Corners(options) => corners::run(&options),
         Command::Products(options) => products::run(&options),
+        Command::Attention(options) => attention::run(&options),
         Command::Sweep(options) => sweep::run(&options),
     }
 }

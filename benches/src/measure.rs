@@ -3,6 +3,9 @@
 use crate::Result;
 use lowbit::{DType, Device, Tensor, bf16};
 use lowbit_conformance::Random;
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 /// Weights as models have them: normal, with the precision of bf16, and so full of ties.
@@ -68,6 +71,13 @@ pub type Timing = (String, f64);
 
 pub fn fastest(timings: impl IntoIterator<Item = Timing>) -> Option<Timing> {
     timings.into_iter().min_by(|a, b| a.1.total_cmp(&b.1))
+}
+
+/// Runs a peer's script on a shape, and gives the seconds that it prints, by name.
+pub fn run_python(python: &Path, script: &str, shape: &[usize]) -> Result<BTreeMap<String, f64>> {
+    let mut command = Command::new(python);
+    command.args(["-c", script]).args(shape.iter().map(usize::to_string)).stderr(Stdio::inherit());
+    Ok(serde_json::from_slice(&command.output()?.stdout)?)
 }
 
 pub fn header(title: &str) {

@@ -6,7 +6,6 @@ use clap::ValueEnum;
 use lowbit::{DType, Device, Matmul, Operand, Quantized, Scheme, Tensor, Tuning};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
 
 /// N and K: DeepSeek-V3's layers, Llama-3 8B's and 70B's, a square, and two odd ones.
 const LAYERS: [[usize; 2]; 15] = [
@@ -203,16 +202,6 @@ impl Operands {
     }
 }
 
-/// The seconds of each of PyTorch's products at a shape.
-fn pytorch(python: &PathBuf, shape: [usize; 3]) -> Result<BTreeMap<String, f64>> {
-    let mut command = Command::new(python);
-    command
-        .args(["-c", include_str!("../products.py")])
-        .args(shape.map(|size| size.to_string()))
-        .stderr(Stdio::inherit());
-    Ok(serde_json::from_slice(&command.output()?.stdout)?)
-}
-
 pub fn run(options: &Options) -> Result {
     let Options { unproven, stages, slices, .. } = *options;
     let tile = options.tile.as_ref().map(|tile| (tile[0], tile[1]));
@@ -239,7 +228,7 @@ pub fn run(options: &Options) -> Result {
             .python
             .as_ref()
             .filter(|_| !works.is_empty())
-            .map(|python| pytorch(python, shape))
+            .map(|python| run_python(python, include_str!("../products.py"), &shape))
             .transpose()?
             .unwrap_or_default();
         for &work in works {

@@ -169,6 +169,7 @@ fn clang(source: &str, target: Target, object: &Path) {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/library.md")]
+#[doc = include_str!("../../docs/attention.md")]
 #[doc = include_str!("../../docs/checkpoints.md")]
 #[doc = include_str!("../../docs/loaders.md")]
 #[doc = include_str!("../../docs/kernels.md")]

@@ -8,6 +8,7 @@
 //! }
 //! ```
 
+mod attention;
 mod cases;
 mod check;
 pub mod compare;
@@ -100,6 +101,7 @@ pub fn cases() -> Vec<Case> {
         cases::quantize::add,
         cases::matmul::add,
         cases::tall::add,
+        cases::attention::add,
         cases::limits::add,
     ] {
         add(&mut suite);

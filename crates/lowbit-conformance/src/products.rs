@@ -78,7 +78,7 @@ impl Side {
         Self::of_blocks(device, &blocks, shape, scheme, View::Dense)
     }
 
-    fn of_blocks(
+    pub(crate) fn of_blocks(
         device: &Device,
         blocks: &Blocks,
         shape: &[usize],
@@ -88,11 +88,22 @@ impl Side {
         let element = |&code: &u32| Float::of(scheme.element()).value(code) as f32;
         let elements: Vec<_> = blocks.codes.iter().map(element).collect();
         let (plain, _) = view.upload(device, &elements, scheme.element(), shape)?;
+        // A cache that is stored token by token has its scales that way too.
+        let view = if view == View::TokenMajor { view } else { View::Dense };
         let (scales, _) =
-            from_values(device, &blocks.scales, scheme.scale_dtype(), &scheme.scale_shape(shape))?;
+            view.upload(device, &blocks.scales, scheme.scale_dtype(), &scheme.scale_shape(shape))?;
         let global = blocks.global.map(|global| device.tensor(&[global], [1])).transpose()?;
         let quantized = Some(Quantized::from_parts(scheme, &plain, &scales, global.as_ref())?);
         Ok(Self { plain, quantized, values: blocks.dequantize() })
+    }
+
+    /// The plain tensor, or the codes.
+    pub(crate) fn tensor(&self) -> &Tensor {
+        &self.plain
+    }
+
+    pub(crate) fn values(&self) -> &[f32] {
+        &self.values
     }
 
     pub(crate) fn operand(&self) -> Operand<'_> {

@@ -1,4 +1,4 @@
-//! What a case saw: a digest of its exact results, and the paths that its products took.
+//! What a case saw: a digest of its exact results, and the paths that its operations took.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -24,7 +24,7 @@ pub(crate) fn exact_words(words: impl Iterator<Item = u32>) {
     exact(&words.flat_map(u32::to_le_bytes).collect::<Vec<_>>());
 }
 
-pub(crate) fn path(path: &lowbit::MatmulPath) {
+pub(crate) fn path(path: &impl std::fmt::Display) {
     CURRENT.with_borrow_mut(|trace| trace.paths.insert(path.to_string()));
 }
 

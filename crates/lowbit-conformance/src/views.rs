@@ -14,9 +14,12 @@ pub(crate) enum View {
     Window,
     /// The start of rows that are a multiple of 64 long.
     Pitched,
+    /// Attention's `[B, H, T, D]`, stored as `[B, T, H, D]`.
+    TokenMajor,
 }
 
 impl View {
+    /// Those that suit any shape.
     pub(crate) const ALL: [Self; 4] = [Self::Dense, Self::Transposed, Self::Window, Self::Pitched];
 
     /// Uploads row-major `values` in this arrangement, and gives the values that the tensor really
@@ -31,6 +34,7 @@ impl View {
         let (last, mut stored) = (shape.len().saturating_sub(1), shape.to_vec());
         match self {
             Self::Transposed if last > 0 => stored.swap(last - 1, last),
+            Self::TokenMajor if last == 3 => stored.swap(1, 2),
             Self::Window => stored.iter_mut().for_each(|size| *size += 3),
             Self::Pitched if !shape.is_empty() => {
                 stored[last] = (shape[last] + 1).next_multiple_of(64)
@@ -39,6 +43,7 @@ impl View {
         }
         let view = |tensor: Tensor| match self {
             Self::Transposed => tensor.transpose(),
+            Self::TokenMajor => tensor.permute(&[0, 2, 1, 3]),
             _ => {
                 let start = usize::from(self == Self::Window);
                 shape.iter().enumerate().try_fold(tensor, |tensor, (axis, size)| {

@@ -4,7 +4,7 @@ use crate::devices;
 use lowbit::*;
 
 #[track_caller]
-fn refused<T: std::fmt::Debug, E: std::fmt::Display>(result: Result<T, E>, cause: &str) {
+pub fn refused<T: std::fmt::Debug, E: std::fmt::Display>(result: Result<T, E>, cause: &str) {
     let message = result.map_err(|error| error.to_string()).unwrap_err();
     assert!(message.contains(cause) && !message.contains('\n'), "{message}");
 }

@@ -1,6 +1,7 @@
 //! The public interface, as a user meets it.
 
 mod arithmetic;
+mod attention;
 mod devices;
 mod errors;
 #[path = "../examples/mod.rs"]

@@ -1,5 +1,6 @@
 //! The cases, by subject.
 
+pub(crate) mod attention;
 pub(crate) mod cast;
 pub(crate) mod faults;
 pub(crate) mod limits;

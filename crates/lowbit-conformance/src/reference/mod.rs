@@ -1,10 +1,12 @@
 //! The numeric contract, written slowly and plainly in f64. It shares no code with lowbit: it takes
 //! only the names of types, schemes and chips from there.
 
+mod attention;
 mod float;
 mod product;
 mod scheme;
 
+pub use attention::{Attended, Term, Token, attend, weight_rounding};
 pub use float::Float;
 pub use product::{Product, error_bound, may_be_short};
 pub use scheme::Blocks;
