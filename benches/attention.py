@@ -42,7 +42,11 @@ def main() -> None:
     )
     # A single query sees every key, so its group can be given as the rows of one head.
     causal = queries > 1
-    forms = {"grouped": q} if causal else {"grouped": q, "folded": q.view(batch, kv_heads, -1, head_size)}
+    forms = (
+        {"grouped": q}
+        if causal
+        else {"grouped": q, "folded": q.view(batch, kv_heads, -1, head_size)}
+    )
     scores = q[-1, -1, -1].float() @ k[-1, -1].float().t() / head_size**0.5
     expected = scores.softmax(0) @ v[-1, -1].float()
 
