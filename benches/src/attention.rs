@@ -69,11 +69,15 @@ pub fn run(options: &Options) -> Result {
         Shape { batch, heads, kv_heads, queries: 1, tokens, head_size }
     };
     let (llama, smollm) = (decode(32, 8, 128), decode(9, 3, 64));
-    let prompt = |shape| Shape { batch: 1, queries: options.prompt, tokens: options.prompt, ..shape };
+    let prompt =
+        |shape| Shape { batch: 1, queries: options.prompt, tokens: options.prompt, ..shape };
     let copy_rate = copy_rate(&device, if hardware { 256 << 20 } else { 16 << 20 })?;
 
     let model = &device.info().model;
-    header(&format!("Attention on {device} ({model}), where a copy moves {:.1} GB/s", 1e-9 * copy_rate));
+    header(&format!(
+        "Attention on {device} ({model}), where a copy moves {:.1} GB/s",
+        1e-9 * copy_rate
+    ));
     for (name, shape) in [
         ("decode, Llama-3 8B", llama),
         ("decode, SmolLM2", smollm),
@@ -146,7 +150,8 @@ impl Work {
             let span = |row: usize| row * head_size..(row + 1) * head_size;
             let first = row / queries / (heads / kv_heads) * tokens;
             let seen = first..=first + tokens - queries + row % queries;
-            let seen: Vec<_> = seen.map(|i| Token { key: &k[span(i)], value: &v[span(i)] }).collect();
+            let seen: Vec<_> =
+                seen.map(|i| Token { key: &k[span(i)], value: &v[span(i)] }).collect();
             let expected = attend(&q[span(row)], &seen, scale, 0.0);
             let expected: Vec<_> = expected.iter().map(|output| output.value as f32).collect();
             relative_error(&result[span(row)], &expected) < TOLERANCE
@@ -192,7 +197,8 @@ impl Work {
         for dtype in dtypes.into_iter().filter(|&dtype| device.supports_dtype(dtype)) {
             let upload = |values: &[f32], heads: usize, cols: usize| {
                 let shape = [1, heads, values.len() / heads / cols, cols];
-                BurnTensor::<4>::from_data(TensorData::new(values.to_vec(), shape), device).cast(dtype)
+                BurnTensor::<4>::from_data(TensorData::new(values.to_vec(), shape), device)
+                    .cast(dtype)
             };
             // A kernel that fails spoils its inputs too, so each form gets its own. With `copies` of
             // 1, a group's queries are the rows of one head, and K and V are read once for them all.
@@ -200,8 +206,9 @@ impl Work {
                 let repeated = |values: &[f32]| -> Vec<_> {
                     values.chunks(tokens * head_size).flat_map(|head| head.repeat(copies)).collect()
                 };
-                [self.q.clone(), repeated(&self.k), repeated(&self.v)]
-                    .map(|values| upload(&values, kv_heads * copies, head_size).repeat_dim(0, batch))
+                [self.q.clone(), repeated(&self.k), repeated(&self.v)].map(|values| {
+                    upload(&values, kv_heads * copies, head_size).repeat_dim(0, batch)
+                })
             };
             let mut add = |form: &str, call: &dyn Fn() -> BurnTensor<4>| {
                 let is_right = |result: BurnTensor<4>| {
@@ -215,7 +222,9 @@ impl Work {
             // Burn's causal mask knows no groups, so a prompt's K and V are repeated, outside the timing.
             let [q, k, v] = inputs(if causal { group } else { 1 });
             let options = AttentionModuleOptions { is_causal: causal, ..Default::default() };
-            add("attention", &|| module::attention(q.clone(), k.clone(), v.clone(), None, None, options));
+            add("attention", &|| {
+                module::attention(q.clone(), k.clone(), v.clone(), None, None, options)
+            });
 
             let [q, k, v] = inputs(1);
             let hidden = |i: usize| i % tokens > i / tokens % queries;

@@ -57,25 +57,25 @@ pub fn checked_timing<T>(
     call: impl Fn() -> T,
     is_right: impl Fn(T) -> Result<bool>,
 ) -> Option<Timing> {
-        let attempt = || -> Result<f64> {
-            crate::measure::check(is_right(call())?, name)?;
-            time(|| Ok(call()), || Ok(device.sync()?))
-        };
-        let hook = std::panic::take_hook();
-        std::panic::set_hook(Box::new(|_| {}));
-        let outcome = catch_unwind(AssertUnwindSafe(attempt));
-        std::panic::set_hook(hook);
-        let why = match outcome {
-            Ok(Ok(seconds)) => return Some((name.to_owned(), seconds)),
-            Ok(Err(error)) => error.to_string(),
-            Err(panic) => panic.downcast_ref::<String>().cloned().unwrap_or_default(),
-        };
-        eprintln!(
-            "{name} does not run here: {:.100}",
-            why.split_whitespace().collect::<Vec<_>>().join(" ")
-        );
-        None
-    }
+    let attempt = || -> Result<f64> {
+        crate::measure::check(is_right(call())?, name)?;
+        time(|| Ok(call()), || Ok(device.sync()?))
+    };
+    let hook = std::panic::take_hook();
+    std::panic::set_hook(Box::new(|_| {}));
+    let outcome = catch_unwind(AssertUnwindSafe(attempt));
+    std::panic::set_hook(hook);
+    let why = match outcome {
+        Ok(Ok(seconds)) => return Some((name.to_owned(), seconds)),
+        Ok(Err(error)) => error.to_string(),
+        Err(panic) => panic.downcast_ref::<String>().cloned().unwrap_or_default(),
+    };
+    eprintln!(
+        "{name} does not run here: {:.100}",
+        why.split_whitespace().collect::<Vec<_>>().join(" ")
+    );
+    None
+}
 
 impl Burn {
     pub fn new(beside: &lowbit::Device, values: &[f32], shape: [usize; 2]) -> Result<Self> {

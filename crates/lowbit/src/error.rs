@@ -22,6 +22,9 @@ pub enum Error {
         /// What it was.
         found: DType,
     },
+    /// An option has a value that the operation does not take.
+    #[error("{0}")]
+    Option(String),
     /// A scheme makes no sense.
     #[error(transparent)]
     Scheme(#[from] SchemeError),

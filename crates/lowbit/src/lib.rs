@@ -44,6 +44,7 @@ pub use lowbit_formats::{
 };
 pub use lowbit_kernels::isa::{Language, Target};
 pub use memory::{DeviceInfo, DeviceKind};
+pub use ops::attention::{Attention, AttentionMask, AttentionOp, AttentionPath, AttentionPlan};
 pub use ops::cast::Cast;
 pub use ops::matmul::{Matmul, MatmulPath};
 pub use ops::quantize::{Packing, Quantize};

@@ -53,7 +53,8 @@ fn attention_names_what_does_not_fit() -> Result<()> {
 #[test]
 fn attention_on_the_host_gives_the_same_bits_with_any_number_of_threads() -> Result<()> {
     let (device, mut random) = (Device::host(), Random::new(1));
-    let mut normals = |shape: [usize; 4]| device.tensor(&random.normals(shape.iter().product()), shape);
+    let mut normals =
+        |shape: [usize; 4]| device.tensor(&random.normals(shape.iter().product()), shape);
     let k = normals([1, 1, 2100, 64])?.quantize(Scheme::FP8_ROW)?;
     let v = normals([1, 1, 2100, 64])?.quantize(Scheme::MXFP4)?;
     for queries in [1, 70] {
@@ -65,6 +66,44 @@ fn attention_on_the_host_gives_the_same_bits_with_any_number_of_threads() -> Res
             pool.install(|| attention.run()?.to_bytes())
         });
         assert!(one? == *two.as_ref().unwrap() && two? == three?);
+    }
+    Ok(())
+}
+
+#[test]
+fn one_prepared_attention_serves_every_length() -> Result<()> {
+    let device = Device::host();
+    let q = device.zeros(DType::F32, [1, 1, 1, 16])?;
+    let cache = device.tensor(&[[1.0f32; 16], [3.0; 16], [8.0; 16]].concat(), [1, 1, 3, 16])?;
+    let length = |tokens: u32| device.tensor(&[tokens], [1]);
+    let mut step = Attention::new(&q, &cache, &cache).lengths(&length(0)?).prepare()?;
+    let mut result = device.zeros(DType::F32, q.shape())?;
+    for (tokens, mean) in [(1, 1.0), (2, 2.0), (3, 4.0), (0, 0.0)] {
+        let lengths = length(tokens)?;
+        let inputs = [&q, &cache, &cache, &lengths];
+        step.run(&inputs.map(Operand::from), &mut [result.output()?])?;
+        assert_eq!(result.to_vec::<f32>()?, [mean; 16]);
+    }
+    refused(device.prepare(AttentionOp::default(), &[q.spec()]).map(drop), "takes 3 inputs, not 1");
+    Ok(())
+}
+
+#[test]
+fn whole_rows_are_read_as_they_are_dequantized() -> Result<()> {
+    for cols in [1, 7, 48, 128, 600] {
+        let x = Device::host().tensor(&Random::new(2).normals(2 * 150 * cols), [150, 2, cols])?;
+        let x = x.permute(&[1, 0, 2])?;
+        let read = |operand: Operand, first: usize, len: usize| {
+            let mut values = vec![0.0; len];
+            operand.reader()?.rows(first, &mut values).map(|()| values)
+        };
+        assert_eq!(read((&x).into(), 3, 297 * cols)?, x.to_vec::<f32>()?[3 * cols..]);
+        refused(read((&x).into(), 4, 297 * cols), "are outside");
+        for (name, scheme) in Scheme::PRESETS {
+            let x = x.quantize(scheme)?;
+            let expected = x.dequantize(DType::F32)?.to_vec::<f32>()?;
+            assert!(read((&x).into(), 3, 297 * cols)? == expected[3 * cols..], "{name}, {cols}");
+        }
     }
     Ok(())
 }

@@ -44,6 +44,33 @@ impl Reader {
         lanes::codes(bytes(&self.buffer), self.format, self.index(row, col), self.col_stride, out);
     }
 
+    /// Fills `out` with whole rows of `cols` values, at most [`CHUNK`] each, from row `first` on.
+    pub(crate) fn rows(&self, mut first: usize, cols: usize, mut out: &mut [u32]) {
+        let (height, pitch) = self.row_axes[0];
+        let bytes = bytes(&self.buffer);
+        while !out.is_empty() {
+            // These rows are evenly spaced, and fit a chunk.
+            let count = (height - first % height).min(out.len().min(CHUNK) / cols);
+            let (rows, rest) = out.split_at_mut(count * cols);
+            let start = self.index(first, 0);
+            if pitch == cols && self.col_stride == 1 {
+                lanes::decode(bytes, self.format, start, 1, rows);
+            } else if cols < RUN {
+                // A row of a few scales is not worth a call, so they are read by column.
+                let column = &mut [0; CHUNK][..count];
+                for col in 0..cols {
+                    lanes::decode(bytes, self.format, start + col * self.col_stride, pitch, column);
+                    rows.chunks_mut(cols).zip(&*column).for_each(|(row, &value)| row[col] = value);
+                }
+            } else {
+                for (i, row) in rows.chunks_mut(cols).enumerate() {
+                    lanes::decode(bytes, self.format, start + i * pitch, self.col_stride, row);
+                }
+            }
+            (first, out) = (first + count, rest);
+        }
+    }
+
     /// The memory of each row from a column on, which starts on a byte.
     #[cfg(target_arch = "x86_64")]
     pub(crate) fn bytes_from<const N: usize>(&self, rows: [usize; N], col: usize) -> [&[u8]; N] {
@@ -110,6 +137,11 @@ impl ScaleReader {
         for (i, out) in out.chunks_mut(CHUNK).enumerate() {
             self.stored.values(row, first + i * CHUNK, out);
         }
+        self.finish(out);
+    }
+
+    /// Turns stored scales into the factors of their blocks.
+    fn finish(&self, out: &mut [u32]) {
         if self.inverted {
             out.iter_mut().for_each(|scale| {
                 *scale = block_scale(codec::ONE, *scale, Some(Global::Divides), Floats::Ieee)
@@ -138,6 +170,29 @@ impl ScaleReader {
     /// The width of a block.
     pub(crate) fn width(&self) -> usize {
         block_width(self.block)
+    }
+
+    /// Multiplies whole rows of `cols` values, at most [`CHUNK`] each, from row `first` on, by their scales.
+    pub(crate) fn apply_to_rows(&self, first: usize, cols: usize, values: &mut [u32]) {
+        let width = self.width().min(cols);
+        let (per_row, mut scales) = (cols.div_ceil(width), [0; CHUNK / 2]);
+        let height = scales.len() / per_row;
+        for (first, values) in (first..).step_by(height).zip(values.chunks_mut(height * cols)) {
+            let count = values.len() / cols;
+            let scales = &mut scales[..count * per_row];
+            if matches!(self.block, Block::Row | Block::Tile { rows: 1, .. }) {
+                self.stored.rows(first, per_row, scales);
+                self.finish(scales);
+            } else {
+                self.read_rows(first..first + count, 0, scales);
+            }
+            if cols.is_multiple_of(width) {
+                blocks::multiply(values, width, scales);
+            } else {
+                let rows = values.chunks_mut(cols).zip(scales.chunks(per_row));
+                rows.for_each(|(values, scales)| blocks::multiply(values, width, scales));
+            }
+        }
     }
 
     /// Multiplies at most [`CHUNK`] values, which lie in a row from `col` on, by their scales.

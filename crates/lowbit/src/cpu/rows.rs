@@ -75,6 +75,32 @@ impl RowReader<'_> {
         Ok(())
     }
 
+    /// Fills `out` with whole rows from `first` on, times their scales. For short rows this is several
+    /// times faster than [`RowReader::values`] on each.
+    ///
+    /// # Errors
+    /// If `out` is not whole rows of the tensor, or the tensor holds integers.
+    pub fn rows(&self, first: usize, out: &mut [f32]) -> Result<()> {
+        let (layout, len) = (self.tensor.layout(), out.len());
+        let cols = layout.cols();
+        if len == 0 {
+            return Ok(());
+        } else if !len.is_multiple_of(cols) {
+            return Err(shape_error!("{len} values are not whole rows of {:?}", layout.shape()));
+        }
+        let last = first.saturating_add(len / cols - 1);
+        check_piece((layout, self.tensor.dtype()), [last, 0, cols], true)?;
+        if cols > CHUNK / 2 {
+            return (first..)
+                .zip(out.chunks_mut(cols))
+                .try_for_each(|(row, out)| self.values(row, 0, out));
+        }
+        let out: &mut [u32] = bytemuck::cast_slice_mut(out);
+        self.codes.rows(first, cols, out);
+        self.scales.iter().for_each(|scales| scales.apply_to_rows(first, cols, out));
+        Ok(())
+    }
+
     /// Fills `out` with the bits of the integers of a row from `col` on.
     ///
     /// # Errors

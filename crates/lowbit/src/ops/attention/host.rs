@@ -67,7 +67,11 @@ pub(super) fn attend(problem: &Problem, inputs: &[Operand], output: &mut Output)
     let tiles = rows.div_ceil(TILE_ROWS);
     (0..problem.batch * problem.kv_heads * tiles).into_par_iter().try_for_each(|task| {
         let (head, first) = (task / tiles, task % tiles * TILE_ROWS);
-        job.tile(head / problem.kv_heads, head % problem.kv_heads, first..rows.min(first + TILE_ROWS))
+        job.tile(
+            head / problem.kv_heads,
+            head % problem.kv_heads,
+            first..rows.min(first + TILE_ROWS),
+        )
     })
 }
 
@@ -163,7 +167,8 @@ impl Job<'_> {
                 scores.set_dot_products(&tile.q, &decoded);
             }
             let column = |token: usize| token.clamp(start, end) - start;
-            let visible = |row: usize| column(tile.visible[row].start)..column(tile.visible[row].end);
+            let visible =
+                |row: usize| column(tile.visible[row].start)..column(tile.visible[row].end);
             softmax.weigh(&mut scores, self.problem.scale, visible);
             self.decode(&self.v, tile, start..end, &mut decoded)?;
             softmax.add_values(&scores, &decoded, end - start);
@@ -184,9 +189,11 @@ impl Job<'_> {
         while token < tokens.end {
             let page = integer(&self.page_table, tile.sequence, token / page_size, tile.sequence)?;
             let count = (page_size - token % page_size).min(tokens.end - token);
-            let out = &mut out.values_mut()[(token - tokens.start) * head_size..][..count * head_size];
+            let out =
+                &mut out.values_mut()[(token - tokens.start) * head_size..][..count * head_size];
             if page < pages {
-                cache.rows((page * kv_heads + tile.kv_head) * page_size + token % page_size, out)?;
+                cache
+                    .rows((page * kv_heads + tile.kv_head) * page_size + token % page_size, out)?;
             } else {
                 out.fill(f32::NAN);
             }

@@ -61,7 +61,9 @@ impl Problem {
         let (&[pages, kv_heads, page_size, key_size], true) = (k.shape(), k.shape() == v.shape())
         else {
             let (k, v) = (k.shape(), v.shape());
-            return refuse(format!("k and v must have one shape [B, Hkv, T, D], not {k:?} and {v:?}"));
+            return refuse(format!(
+                "k and v must have one shape [B, Hkv, T, D], not {k:?} and {v:?}"
+            ));
         };
         let misfit = |why: String| {
             refuse(format!("q {:?} does not fit k and v {:?}: {why}", q.shape(), k.shape()))
@@ -69,9 +71,13 @@ impl Problem {
         if head_size != key_size {
             return misfit(format!("their head sizes are {head_size} and {key_size}"));
         } else if !(16..=256).contains(&head_size) || !head_size.is_multiple_of(16) {
-            return refuse(format!("the head size must be a multiple of 16 from 16 to 256, not {head_size}"));
+            return refuse(format!(
+                "the head size must be a multiple of 16 from 16 to 256, not {head_size}"
+            ));
         } else if kv_heads == 0 || !heads.is_multiple_of(kv_heads) {
-            return misfit(format!("{heads} query heads are not a multiple of {kv_heads} KV heads"));
+            return misfit(format!(
+                "{heads} query heads are not a multiple of {kv_heads} KV heads"
+            ));
         } else if page_table.is_none() && pages != batch {
             return misfit(format!("their batches are {batch} and {pages}"));
         }
@@ -84,7 +90,9 @@ impl Problem {
             None => page_size,
         };
         if u32::try_from(capacity).is_err() {
-            return refuse(format!("a sequence has room for {capacity} tokens, but lengths are u32"));
+            return refuse(format!(
+                "a sequence has room for {capacity} tokens, but lengths are u32"
+            ));
         }
 
         let mask = match op.mask {
