@@ -180,7 +180,8 @@ fn key(call: &Call, token: usize, random: &mut Random) -> Vec<f32> {
         block.iter_mut().for_each(|value| *value *= size);
     }
     if call.large_scores {
-        key[0] = 8.0 + 8.0 * token as f32 / call.capacity as f32;
+        let jump = if token + 10 >= call.capacity { 7.0 } else { 0.0 };
+        key[0] = 7.0 + 4.0 * token as f32 / call.capacity as f32 + jump;
     }
     key
 }

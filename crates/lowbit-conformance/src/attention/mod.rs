@@ -50,8 +50,8 @@ pub(crate) struct Call {
     pub lengths: Option<&'static [u32]>,
     pub query_lengths: Option<&'static [u32]>,
     pub page_size: Option<usize>,
-    /// Whether scores rise from 120 to 240 along the cache in even heads, and fall from -120 to -240 in
-    /// odd ones. Their exponentials are outside the range of f32.
+    /// Whether scores rise from 105 to 165 along the cache, and jump by 105 for its last ten tokens. Odd
+    /// heads have the negatives. The exponentials of these, and of the jump, are outside the range of f32.
     pub large_scores: bool,
     pub damage: &'static [Damage],
 }
