@@ -124,7 +124,7 @@ fn decoding() -> Vec<(&'static str, Vec<Call>)> {
         ..DECODE
     };
     vec![
-        ("fp8-row in groups of 4", vec![cache(In(Scheme::FP8_ROW), plain)]),
+        ("fp8-row with grouped queries", vec![cache(In(Scheme::FP8_ROW), plain)]),
         ("FNUZ in a ragged batch", vec![ragged]),
         ("mxfp4 in shuffled pages", vec![cache(In(Scheme::MXFP4), paged)]),
         ("nvfp4 with speculative tokens in a window", vec![cache(In(Scheme::NVFP4), speculative)]),
