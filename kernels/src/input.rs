@@ -2,7 +2,7 @@
 
 use crate::Words;
 use crate::isa::{Target, convert::decode};
-use crate::packing::{put_code, word_of, words_for};
+use crate::packing::{RUN, copy, put_code, require_whole_words, word_of, words_for};
 use cubecl::prelude::*;
 use lowbit_formats::{Block, Format, Global, codec, scale::block_scale};
 
@@ -82,8 +82,30 @@ impl Input {
     }
 
     /// The packed codes of `len` values of a row. `col` is a multiple of `len`, and lies in the
-    /// row. Values past its end are zero codes.
+    /// row. Values past its end are zero codes. `len` values must fill whole words.
     pub fn load_packed(&self, row: usize, col: usize, #[comptime] len: usize) -> Array<u32> {
+        let format = comptime![self.format];
+        require_whole_words(len, format, "load_packed");
+        if comptime![self.aligned && len > 0 && RUN % len != 0] {
+            // Rows are only known to end on a run, so this load could reach into the next row.
+            let piece = comptime![1usize << (len | RUN).trailing_zeros()];
+            let count = comptime![words_for(piece, format)];
+            let mut words = Array::<u32>::new(comptime![words_for(len, format)]);
+            #[unroll]
+            for i in 0..len / piece {
+                if col + i * piece < self.cols {
+                    let codes = self.load_piece(row, col + i * piece, piece);
+                    copy::<u32>(&codes, 0usize, &mut words, i * count, count);
+                }
+            }
+            words
+        } else {
+            self.load_piece(row, col, len)
+        }
+    }
+
+    /// [`Input::load_packed`], where an `aligned` input's rows are known to be whole pieces of `len`.
+    pub(crate) fn load_piece(&self, row: usize, col: usize, #[comptime] len: usize) -> Array<u32> {
         let format = comptime![self.format];
         let count = comptime![words_for(len, format)];
         if comptime![self.aligned] {
@@ -110,13 +132,7 @@ impl Input {
         let count = comptime![words_for(len, self.format)];
         let mut words = Array::<u32>::new(count);
         if present && col < self.cols {
-            crate::packing::copy::<u32>(
-                &self.load_packed(row, col, len),
-                0usize,
-                &mut words,
-                0usize,
-                count,
-            );
+            copy::<u32>(&self.load_packed(row, col, len), 0usize, &mut words, 0usize, count);
         }
         words
     }

@@ -15,6 +15,7 @@
 mod input;
 pub mod isa;
 pub mod ops;
+pub mod packed;
 pub mod packing;
 pub mod quantize;
 // `#[cube]` gives each function a module of its own name, so this module needs another.
@@ -25,5 +26,5 @@ pub mod source;
 mod words;
 
 pub use input::*;
-pub use requirement::require;
+pub use requirement::{broken_rule, require};
 pub use words::{Width, Words, WordsArg};

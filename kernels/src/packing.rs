@@ -1,7 +1,8 @@
 //! Codes packed in words, element 0 in the lowest bits. FP6 codes straddle words.
 
+use crate::require;
 use cubecl::prelude::*;
-use lowbit_formats::Format;
+use lowbit_formats::{DType, Format};
 
 /// The values that a unit handles together: the fewest that fill whole words in every format.
 pub const RUN: usize = 16;
@@ -19,6 +20,23 @@ pub const fn words_for(len: usize, format: Format) -> usize {
 /// The widest access, in words, that `len` values divide into.
 pub const fn access_width(len: usize, format: Format) -> usize {
     1 << (words_for(len, format) | 4).trailing_zeros()
+}
+
+/// Refuses a length, given to `function`, that does not fill whole words.
+#[cube]
+pub(crate) fn require_whole_words(
+    #[comptime] len: usize,
+    #[comptime] format: Format,
+    #[comptime] function: &'static str,
+) {
+    let group = comptime![word_group(format)];
+    require(
+        comptime![len > 0 && len % group == 0],
+        comptime![format!(
+            "`{function}` takes whole words, so a positive multiple of {group} values of {}, not {len}",
+            DType::from(format)
+        )],
+    );
 }
 
 /// The word at which the value with this index starts. `index * bits` could overflow.

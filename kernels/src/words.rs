@@ -1,6 +1,6 @@
 //! A buffer of words, accessed a vector at a time.
 
-use crate::{isa::Target, packing::copy, require};
+use crate::{isa::Target, packing::copy, require, requirement::require_items};
 use cubecl::ir::ExpandValue;
 use cubecl::{intrinsic, prelude::*, server::Handle};
 
@@ -262,6 +262,7 @@ impl Words {
                  but it was given {count}"
             )],
         );
+        require_items(words.len(), count, "Words::write");
         let element = comptime![(self.width.paired, self.width.lanes())];
         match element {
             (false, 4) => self.write_vectors::<u32, Const<4>>(first, words, count),

@@ -7,7 +7,7 @@ use burn::module::{
     Param,
 };
 use burn::tensor::{Device, Int, Tensor};
-use lowbit::{Block, Global, Scale};
+use lowbit::Global;
 
 const VERSION: u32 = 1;
 const PARTS: [&str; 3] = ["codes", "scales", "global"];
@@ -20,19 +20,10 @@ impl<const D: usize> QuantizedTensor<D> {
     /// chose the scales does not.
     fn format_tag(&self) -> String {
         let scheme = self.scheme();
-        let block = match scheme.block() {
-            Block::Tensor => "tensor".to_owned(),
-            Block::Row => "row".to_owned(),
-            Block::Tile { rows, cols } => format!("{rows}x{cols}"),
-        };
-        let scale = match scheme.scale() {
-            Scale::F32 | Scale::PowerOfTwo(_) => "f32",
-            Scale::E8M0(_) => "e8m0",
-            Scale::E4M3(Global::Multiplies) => "e4m3",
-            Scale::E4M3(Global::Divides) => "e4m3divided",
-        };
+        let (block, scale) = (scheme.block(), scheme.scale_dtype());
+        let divided = if scheme.global() == Some(Global::Divides) { "divided" } else { "" };
         let shape = self.dims().map(|size| size.to_string()).join("x");
-        format!("lowbit{VERSION}_{}_{block}_{scale}_{shape}", scheme.element())
+        format!("lowbit{VERSION}_{}_{block}_{scale}{divided}_{shape}", scheme.element())
     }
 
     fn map_parts(self, change: impl FnMut(Part) -> Part) -> Self {

@@ -4,7 +4,7 @@ mod report;
 
 use crate::files::{Destination, INPUT_HELP, left_out};
 use crate::{Common, Result};
-use lowbit::formats::UnknownName;
+use lowbit::SchemeError;
 use lowbit::{DType, ScaleRule, Scheme};
 use lowbit_checkpoint::{Checkpoint, Error, Layout, Loader, QuantizeOptions};
 use std::path::PathBuf;
@@ -45,7 +45,7 @@ pub struct Options {
     common: Common,
 }
 
-fn scheme_for_pattern(text: &str) -> Result<(Option<String>, Scheme), UnknownName> {
+fn scheme_for_pattern(text: &str) -> Result<(Option<String>, Scheme), SchemeError> {
     let (pattern, name) = text.rsplit_once('=').map_or((None, text), |(it, name)| (Some(it), name));
     Ok((pattern.map(String::from), name.parse()?))
 }

@@ -1,6 +1,7 @@
 //! The run-time tag of an element type.
 
 use crate::Format;
+use crate::cubecl::ir::{ElemType, FloatKind, UIntKind};
 use std::{fmt, str::FromStr};
 
 /// The type of a tensor's elements, or of a scalar, known at run time.
@@ -91,6 +92,25 @@ impl DType {
         }
     }
 
+    /// The type that CubeCL knows this one as.
+    pub fn cube_type(self) -> ElemType {
+        match self {
+            Self::F32 => FloatKind::F32.into(),
+            Self::F16 => FloatKind::F16.into(),
+            Self::BF16 => FloatKind::BF16.into(),
+            Self::E4M3 => FloatKind::E4M3.into(),
+            Self::E5M2 => FloatKind::E5M2.into(),
+            Self::E2M3 => FloatKind::E2M3.into(),
+            Self::E3M2 => FloatKind::E3M2.into(),
+            Self::E2M1 => FloatKind::E2M1.into(),
+            Self::E2M1x2 => FloatKind::E2M1x2.into(),
+            Self::E8M0 => FloatKind::UE8M0.into(),
+            // CubeCL has no FNUZ, and would compute with the wrong bias if told of the OCP cousin.
+            Self::E4M3Fnuz | Self::E5M2Fnuz | Self::U8 => UIntKind::U8.into(),
+            Self::U32 => UIntKind::U32.into(),
+        }
+    }
+
     /// The lower-case name, such as `e4m3fnuz`.
     pub const fn name(self) -> &'static str {
         match self {
@@ -109,13 +129,6 @@ impl DType {
             Self::U8 => "u8",
             Self::U32 => "u32",
         }
-    }
-}
-
-impl From<Format> for DType {
-    fn from(format: Format) -> Self {
-        let found = Self::FLOATS.into_iter().find(|dtype| dtype.format() == Some(format));
-        found.expect("every `Format` constant has a type")
     }
 }
 
@@ -147,16 +160,17 @@ pub struct UnknownName {
 }
 
 /// The choice with this name, in either case.
-pub fn lookup<T, const N: usize>(
+pub fn lookup<T>(
     kind: &'static str,
     name: &str,
-    choices: [(&'static str, T); N],
+    choices: impl IntoIterator<Item = (&'static str, T)>,
 ) -> Result<T, UnknownName> {
-    let names = choices.iter().map(|choice| choice.0).collect();
-    let found = choices.into_iter().find(|choice| choice.0.eq_ignore_ascii_case(name));
-    found.map(|choice| choice.1).ok_or_else(|| UnknownName {
-        kind,
-        name: name.to_owned(),
-        choices: names,
-    })
+    let mut names = Vec::new();
+    for (known, choice) in choices {
+        if known.eq_ignore_ascii_case(name) {
+            return Ok(choice);
+        }
+        names.push(known);
+    }
+    Err(UnknownName { kind, name: name.to_owned(), choices: names })
 }

@@ -1,8 +1,12 @@
 //! The traits that tie a Rust type to its tag and its format.
 
 use crate::{DType, Format, bf16, cubecl::prelude::CubeElement, f16};
+use cubecl_common::{e2m1x2, e4m3, e5m2, ue8m0};
 
 /// A type that tensors are made from and read into.
+///
+/// Transfers go through [`CubeElement::as_bytes`] and [`CubeElement::from_bytes`], and refuse a type
+/// whose size or [`CubeElement::cube_type`] is not its tag's. FP6 and FP4 values take one byte each.
 pub trait Storable: CubeElement {
     /// The run-time tag.
     const DTYPE: DType;
@@ -33,10 +37,12 @@ macro_rules! elements {
 }
 
 elements!(f32 => F32, f16 => F16, bf16 => BF16);
+// CubeCL's own low-precision types have the same bits as lowbit's.
+elements!(e4m3 => E4M3, e5m2 => E5M2, ue8m0 => E8M0, e2m1x2 => E2M1x2);
 
 /// Implements `CubeElement` and [`Element`] for a one-byte type with `MAX` and `MIN`.
 macro_rules! byte_element {
-    ($name:ident, $cube_type:expr) => {
+    ($name:ident) => {
         impl $crate::Storable for $name {
             const DTYPE: $crate::DType = $crate::DType::$name;
         }
@@ -57,7 +63,7 @@ macro_rules! byte_element {
             }
 
             fn cube_type() -> $crate::cubecl::ir::ElemType {
-                $cube_type.into()
+                $crate::DType::$name.cube_type()
             }
 
             fn maximum_value() -> Self {

@@ -32,13 +32,14 @@ mod scalar;
 #[allow(missing_docs, reason = "`#[cube]` adds a module for each function")]
 pub mod scale;
 mod scheme;
+mod scheme_text;
 mod wrapping;
 
 #[doc(hidden)]
 pub use dtype::lookup;
 pub use dtype::{DType, UnknownName};
 pub use element::{Element, Storable};
-pub use format::{Format, Overflow, Specials};
+pub use format::{Format, FormatFields, Overflow, Specials};
 pub use half::{bf16, f16};
 pub use narrow::narrow_to_odd;
 pub use pair::{E2M1x2, ParsePairError};

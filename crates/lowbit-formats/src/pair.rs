@@ -1,6 +1,5 @@
 //! Two FP4 values in a byte.
 
-use crate::cubecl::ir::FloatKind;
 use crate::element::byte_element;
 use crate::{E2M1, Overflow, bf16, f16};
 use std::{fmt, num::ParseFloatError, str::FromStr};
@@ -12,7 +11,7 @@ use std::{fmt, num::ParseFloatError, str::FromStr};
 #[repr(transparent)]
 pub struct E2M1x2(u8);
 
-byte_element!(E2M1x2, FloatKind::E2M1x2);
+byte_element!(E2M1x2);
 
 impl E2M1x2 {
     /// Both values 6.

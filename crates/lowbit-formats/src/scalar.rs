@@ -1,9 +1,8 @@
 //! The scalar types: one byte each, thin over the codec.
 
-use crate::cubecl::ir::{FloatKind, UIntKind};
 use crate::element::byte_element;
 use crate::narrow::parse_to_odd;
-use crate::{Element, Format, Overflow, bf16, codec, f16, narrow_to_odd};
+use crate::{Element, Format, FormatFields, Overflow, bf16, codec, f16, narrow_to_odd};
 use std::{cmp::Ordering, fmt, num::ParseFloatError, ops::Neg, str::FromStr};
 
 /// The conversions between a scalar and one wider float.
@@ -46,7 +45,7 @@ macro_rules! conversions {
 }
 
 macro_rules! scalar {
-    ($(#[$doc:meta])* $name:ident, $cube_type:expr) => {
+    ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
         ///
         /// Conversions to it round to nearest, ties to even, and keep subnormals. It compares by
@@ -57,7 +56,7 @@ macro_rules! scalar {
         #[repr(transparent)]
         pub struct $name(u8);
 
-        byte_element!($name, $cube_type);
+        byte_element!($name);
 
         impl $name {
             /// The format, as a value.
@@ -72,9 +71,9 @@ macro_rules! scalar {
             };
             /// The smallest positive normal value.
             pub const MIN_POSITIVE: Self =
-                Self((Self::FORMAT.is_signed() as u8) << Self::FORMAT.mantissa_bits);
+                Self((Self::FORMAT.is_signed() as u8) << Self::FORMAT.fields().mantissa_bits);
             /// One.
-            pub const ONE: Self = Self((Self::FORMAT.bias << Self::FORMAT.mantissa_bits) as u8);
+            pub const ONE: Self = Self((Self::FORMAT.fields().bias << Self::FORMAT.fields().mantissa_bits) as u8);
 
             /// The value with this code. Bits above the format's width are dropped.
             pub const fn from_bits(bits: u8) -> Self {
@@ -174,39 +173,38 @@ macro_rules! scalar {
     )*};
 }
 
-// CubeCL has no FNUZ, and would compute with the wrong bias if told of the OCP cousin.
 scalar!(
     /// OCP FP8 with 4 exponent bits and 3 of mantissa. Up to 448; NaN but no infinity.
-    E4M3, FloatKind::E4M3
+    E4M3
 );
 scalar!(
     /// OCP FP8 with 5 exponent bits and 2 of mantissa. Up to 57344; NaN and infinity.
-    E5M2, FloatKind::E5M2
+    E5M2
 );
 scalar!(
     /// AMD's FP8 with 4 exponent bits and 3 of mantissa. Up to 240; one NaN, no infinity, no -0.
-    E4M3Fnuz, UIntKind::U8
+    E4M3Fnuz
 );
 scalar!(
     /// AMD's FP8 with 5 exponent bits and 2 of mantissa. Up to 57344; one NaN, no infinity, no -0.
-    E5M2Fnuz, UIntKind::U8
+    E5M2Fnuz
 );
 scalar!(
     /// OCP FP6 with 2 exponent bits and 3 of mantissa. Up to 7.5; NaN converts to +max.
-    E2M3, FloatKind::E2M3
+    E2M3
 );
 scalar!(
     /// OCP FP6 with 3 exponent bits and 2 of mantissa. Up to 28; NaN converts to +max.
-    E3M2, FloatKind::E3M2
+    E3M2
 );
 scalar!(
     /// OCP FP4, one to a byte. Up to 6; NaN converts to +max.
-    E2M1, FloatKind::E2M1
+    E2M1
 );
 scalar!(
     /// The MX scale: 2^-127 to 2^127, and NaN. Unlike the others, it takes a value's magnitude,
     /// rounds ties up, and maps zero to 2^-127.
-    E8M0, FloatKind::UE8M0
+    E8M0
 );
 
 macro_rules! signed {
@@ -218,7 +216,7 @@ macro_rules! signed {
             pub const MIN_POSITIVE_SUBNORMAL: Self = Self(1);
             /// The distance from one to the next larger value.
             pub const EPSILON: Self = {
-                let Format { bias, mantissa_bits, .. } = Self::FORMAT;
+                let FormatFields { bias, mantissa_bits, .. } = Self::FORMAT.fields();
                 Self(if bias > mantissa_bits { (bias - mantissa_bits) << mantissa_bits } else { 1 << (bias - 1) } as u8)
             };
 

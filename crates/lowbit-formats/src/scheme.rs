@@ -1,8 +1,6 @@
 //! A quantization scheme as a value: element, block shape and kind of scale.
 
-use crate::dtype::lookup;
 use crate::{DType, Format, UnknownName};
-use std::{fmt, str::FromStr};
 
 /// The values that share one scale. Tiles cover the last two axes, and may overhang them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -80,6 +78,17 @@ pub enum SchemeError {
     /// A rule was given to a scheme whose scales cannot be powers of two.
     #[error("a scale rule chooses a power of two, and {0} has E4M3 scales")]
     Rule(Scheme),
+    /// An element was to stand in for a scheme's own, which has another width.
+    #[error("the element must be as wide as the scheme's, but {element} has {} bits and {scheme} has {}", .element.unpacked().bits(), .scheme.element().bits())]
+    Width {
+        /// The element given.
+        element: DType,
+        /// The scheme given.
+        scheme: Scheme,
+    },
+    /// Text is not a scheme's name, or one of its parts is unknown.
+    #[error(transparent)]
+    Name(#[from] UnknownName),
 }
 
 /// How a tensor is quantized. The constants are the usual ones; [`Scheme::new`] makes the rest.
@@ -114,6 +123,8 @@ impl Scheme {
     pub const MXFP4: Self = Self::of(Format::E2M1, row_tile(32), MX);
     /// E2M1 with an E4M3 scale for each 16, times one f32.
     pub const NVFP4: Self = Self::of(Format::E2M1, row_tile(16), Scale::E4M3(Global::Multiplies));
+    pub(crate) const NVFP4_DIVIDED: Self =
+        Self { scale: Scale::E4M3(Global::Divides), ..Self::NVFP4 };
 
     /// The usual schemes, by name.
     pub const PRESETS: [(&'static str, Self); 8] = [
@@ -155,6 +166,15 @@ impl Scheme {
     /// The same blocks and scales, with another element.
     pub fn with_element(self, element: DType) -> Result<Self, SchemeError> {
         Self::new(element, self.block, self.scale)
+    }
+
+    /// Checks that `element` can stand in for the scheme's own, as FNUZ or E5M2 can for E4M3.
+    ///
+    /// # Errors
+    /// [`SchemeError::Width`] if it has another number of bits.
+    pub fn check_width(self, element: DType) -> Result<(), SchemeError> {
+        let same = element.unpacked().bits() == self.element.bits();
+        same.then_some(()).ok_or(SchemeError::Width { element, scheme: self })
     }
 
     /// The same scheme, with scales that are powers of two chosen by `rule`.
@@ -236,71 +256,5 @@ impl Scheme {
             }
         }
         scales
-    }
-}
-
-impl fmt::Display for Block {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tensor => f.write_str("tensor"),
-            Self::Row => f.write_str("row"),
-            Self::Tile { rows, cols } => write!(f, "{rows}x{cols}"),
-        }
-    }
-}
-
-/// A preset's name, or else the parts, such as `e5m2/1x32/e8m0-ceil`.
-impl fmt::Display for Scheme {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some((name, _)) = Self::PRESETS.iter().find(|(_, preset)| preset == self) {
-            return f.pad(name);
-        }
-        if (Self { scale: Self::NVFP4.scale, ..*self }) == Self::NVFP4 && self.global().is_some() {
-            return f.pad("nvfp4-divided");
-        }
-        let detail = match (self.rule(), self.global()) {
-            (Some(rule), _) => format!("-{rule}"),
-            (_, Some(Global::Divides)) => "-divided".to_owned(),
-            _ => String::new(),
-        };
-        f.pad(&format!("{}/{}/{}{detail}", self.element(), self.block, self.scale_dtype()))
-    }
-}
-
-/// Reads a preset's name.
-impl FromStr for Scheme {
-    type Err = UnknownName;
-
-    fn from_str(name: &str) -> Result<Self, UnknownName> {
-        lookup("scheme", name, Self::PRESETS)
-    }
-}
-
-impl ScaleRule {
-    /// Every rule.
-    pub const ALL: [Self; 4] = [Self::Floor, Self::Ceil, Self::RatioCeil, Self::Even];
-
-    /// `floor`, `ceil`, `rceil` or `even`.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Floor => "floor",
-            Self::Ceil => "ceil",
-            Self::RatioCeil => "rceil",
-            Self::Even => "even",
-        }
-    }
-}
-
-impl fmt::Display for ScaleRule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl FromStr for ScaleRule {
-    type Err = UnknownName;
-
-    fn from_str(name: &str) -> Result<Self, UnknownName> {
-        lookup("scale rule", name, Self::ALL.map(|rule| (rule.name(), rule)))
     }
 }

@@ -1,8 +1,9 @@
 //! Conversions between f32 values and packed words: the chip's instructions, their models, or the
-//! codec. Lengths must fill whole words.
+//! codec.
 
 use super::{Language, Target, amd, float_decode, native, ptx};
-use crate::packing::{code_at, put_code, top_aligned, words_for};
+use crate::packing::{code_at, put_code, require_whole_words, top_aligned, words_for};
+use crate::requirement::require_items;
 use cubecl::prelude::*;
 use lowbit_formats::codec::{self, INFINITY, MAGNITUDE};
 use lowbit_formats::{Format, Overflow, exact::Floats};
@@ -54,9 +55,22 @@ fn silicon(format: Format, target: Target) -> Format {
     target.fp8.map_or(format, |fp8| fp8.reading(format))
 }
 
-/// The `len` values packed in `words`.
+/// The `len` values packed in `words`. They must fill whole words.
 #[cube]
 pub fn decode(
+    words: &Array<u32>,
+    #[comptime] len: usize,
+    #[comptime] format: Format,
+    #[comptime] target: Target,
+) -> Array<f32> {
+    require_whole_words(len, format, "decode");
+    require_items(words.len(), comptime![words_for(len, format)], "decode");
+    decode_pairs(words, len, format, target)
+}
+
+/// [`decode()`], for any even `len`. AMD's FP6 instructions still need whole runs.
+#[cube]
+pub(super) fn decode_pairs(
     words: &Array<u32>,
     #[comptime] len: usize,
     #[comptime] format: Format,
@@ -157,12 +171,12 @@ pub fn widen_to_f16(
         }
         halves
     } else {
-        let values = decode(words, len, format, target);
+        let values = decode_pairs(words, len, format, target);
         encode(&values, len, Format::F16, comptime![Range::Any(Overflow::NonFinite)], target)
     }
 }
 
-/// `len` values as packed codes, rounded to nearest, ties to even.
+/// `len` values as packed codes, rounded to nearest, ties to even. They must fill whole words.
 #[cube]
 pub fn encode(
     values: &Array<f32>,
@@ -171,6 +185,8 @@ pub fn encode(
     #[comptime] range: Range,
     #[comptime] target: Target,
 ) -> Array<u32> {
+    require_whole_words(len, format, "encode");
+    require_items(values.len(), len, "encode");
     let mut words = Array::<u32>::new(comptime![words_for(len, format)]);
     let (body, bits) = comptime![(body(format, range.overflow(), target), format.bits())];
     if comptime![body == Body::AmdSixes] {

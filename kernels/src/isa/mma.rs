@@ -10,6 +10,7 @@
 //! time.
 
 use super::{Target, amd, mma_model, native, ptx};
+use crate::requirement::{require, require_cube_of, require_items};
 use cubecl::{intrinsic, prelude::*};
 use lowbit_formats::Format;
 use std::fmt;
@@ -206,6 +207,10 @@ pub fn multiply(
     #[comptime] target: Target,
 ) {
     let mma = shape.mma;
+    require_whole_instructions(shape);
+    require_items(x.len(), shape.terms * shape.words, "mma::multiply");
+    require_items(w.len(), shape.bands * mma.band_rows() * shape.words, "mma::multiply");
+    require_items(sums.len(), shape.outputs(), "mma::multiply");
     if target.is_native() {
         #[unroll]
         for step in 0..shape.steps() {
@@ -236,6 +241,19 @@ pub fn multiply(
     } else {
         mma_model::multiply(x, w, sums, shape);
     }
+}
+
+#[cube]
+fn require_whole_instructions(#[comptime] shape: Fragments) {
+    let (words, wave) = comptime![(shape.mma.row_registers(), shape.mma.wave())];
+    require(
+        comptime![shape.words % words == 0 && shape.units % wave == 0],
+        comptime![format!(
+            "`mma::multiply` takes multiples of {words} words and {wave} units, not {} and {}",
+            shape.words, shape.units
+        )],
+    );
+    require_cube_of(shape.units, "mma::multiply");
 }
 
 /// One instruction, on the registers of A and B and those of C. D has as many elements as C.

@@ -1,7 +1,7 @@
 //! Reductions over a team: units of a cube that are adjacent, or evenly spaced.
 
 use super::{Language, Target, native, ptx};
-use crate::require;
+use crate::requirement::{require, require_cube_of, require_items};
 use cubecl::prelude::*;
 
 /// How a team's values are combined. They travel as bits.
@@ -82,6 +82,8 @@ pub fn reduce_strided(
             "a team must divide its cube, but the team spans {span} units and the cube has {units}"
         )],
     );
+    require_cube_of(units, "team::reduce");
+    require_items(values.len(), count, "team::reduce");
     if divides {
         let shuffled = comptime![shuffled_units(team, stride, target)];
         #[unroll]

@@ -1,6 +1,6 @@
 //! Packed codes as packed bf16, which is what a 16-bit matrix instruction reads.
 
-use super::convert::decode;
+use super::convert::decode_pairs;
 use super::{Language, Target, native, ptx};
 use crate::packing::{code_at, copy};
 use cubecl::prelude::*;
@@ -67,7 +67,7 @@ pub fn widen_to_bf16(
             pairs[pair] = if scaled { multiply_pairs(values, scales, target) } else { values };
         }
     } else {
-        let mut values = decode(words, len, format, target);
+        let mut values = decode_pairs(words, len, format, target);
         #[unroll]
         for i in 0..len {
             if scaled {

@@ -236,7 +236,7 @@ fn scales_of_piece(
 fn load(input: &Input, extent: &Extent, start: usize, #[comptime] plan: CastPlan) -> Array<u32> {
     if comptime![input.aligned] {
         let (row, col) = place(extent, start, plan);
-        input.load_packed(row, col, plan.len)
+        input.load_piece(row, col, plan.len)
     } else {
         let format = comptime![input.format];
         let mut words = Array::<u32>::new(comptime![words_for(plan.len, format)]);

@@ -1,4 +1,4 @@
-//! The product on a matrix instruction, kind through a pipeline of shared-memory stages.
+//! The product on a matrix instruction, fed through a pipeline of shared-memory stages.
 
 use super::epilogue::Epilogue;
 use super::mma_plan::{Feed, MmaPlan};
@@ -23,10 +23,12 @@ pub fn mma_product(
 ) {
     let (mma, shape, target) = (plan.mma, plan.fragments(), plan.target);
     let (outputs, ahead) = (shape.outputs(), plan.stages - 1);
-    let work = problem.work(plan.tile().0, plan.tile().1);
+    let work = problem.work(plan.tile().rows, plan.tile().cols);
     let wave = UNIT_POS as usize / mma.wave();
-    let (top, left) =
-        (wave / plan.waves.1 * plan.wave_tile.0, wave % plan.waves.1 * plan.wave_tile.1);
+    let (top, left) = (
+        wave / plan.waves.cols * plan.wave_tile.rows,
+        wave % plan.waves.cols * plan.wave_tile.cols,
+    );
 
     let mut x_stages = Stages::new(Role::Activations, plan);
     let mut w_stages = Stages::new(Role::Weights, plan);
@@ -57,7 +59,8 @@ pub fn mma_product(
         #[unroll]
         for step in 0..plan.depth / plan.step {
             let at = Place { stage, k, first_run: step * plan.step / RUN };
-            let mut weights = fragments(&w_stages, w, &work, &at, left, 0usize, plan.wave_tile.1);
+            let mut weights =
+                fragments(&w_stages, w, &work, &at, left, 0usize, plan.wave_tile.cols);
             if comptime![plan.feed(Role::Weights) == Feed::Direct] {
                 pin_register_order(&mut weights, k as u32 % 2, shape);
             }

@@ -1,6 +1,6 @@
 //! How a product is laid on a chip's matrix instruction.
 
-use super::request::{OperandType, Request};
+use super::request::{OperandType, Request, TileSize};
 use super::work::Role;
 use crate::isa::Target;
 use crate::isa::mma::{BAND, Fragments, Mma};
@@ -43,9 +43,9 @@ pub struct MmaPlan {
     x: OperandType,
     w: OperandType,
     /// The waves of a cube, down and across.
-    pub(super) waves: (usize, usize),
+    pub(super) waves: TileSize,
     /// The rows and columns of a wave's tile.
-    pub(super) wave_tile: (usize, usize),
+    pub(super) wave_tile: TileSize,
     /// The values along K that are multiplied before sums are scaled or promoted.
     pub(super) step: usize,
     /// The values along K in a stage: whole steps.
@@ -56,40 +56,56 @@ pub struct MmaPlan {
     pub(super) target: Target,
 }
 
-/// The waves of a cube, a wave's tile, and whether stages are deep.
-type Shape = ((usize, usize), (usize, usize), bool);
+/// One way to lay a cube's waves over its tile.
+#[derive(Clone, Copy)]
+struct Shape {
+    waves: TileSize,
+    wave_tile: TileSize,
+    /// Whether each stage holds a long piece of K.
+    deep: bool,
+}
+
+const fn size(rows: usize, cols: usize) -> TileSize {
+    TileSize { rows, cols }
+}
 
 /// The shapes to try, best first. A model takes small ones.
 fn shapes(request: &Request, strip: usize) -> Vec<Shape> {
     let Request { x, w, m, tuning, target, .. } = *request;
+    let shallow = |waves, wave_tile| Shape { waves, wave_tile, deep: false };
+    let deep = |waves, wave_tile| Shape { waves, wave_tile, deep: true };
+    let smallest = shallow(size(2, 2), size(32, 32));
     match (tuning.tile, target.is_modelled(), m) {
         (Some((rows, cols)), ..) => {
-            let wave = (rows.clamp(strip, 64), if cols <= 64 { BAND } else { 2 * BAND });
+            let wave_tile = size(rows.clamp(strip, 64), if cols <= 64 { BAND } else { 2 * BAND });
             let divides = rows * cols > 0
-                && wave.0.is_multiple_of(strip)
-                && rows.is_multiple_of(wave.0)
-                && cols.is_multiple_of(wave.1);
-            [rows <= 32, false]
-                .iter()
-                .filter(|_| divides)
-                .map(|&deep| ((rows / wave.0, cols / wave.1), wave, deep))
-                .collect()
+                && wave_tile.rows.is_multiple_of(strip)
+                && rows.is_multiple_of(wave_tile.rows)
+                && cols.is_multiple_of(wave_tile.cols);
+            let waves = size(rows / wave_tile.rows, cols / wave_tile.cols);
+            let depths = [rows <= 32, false].into_iter().filter(|_| divides);
+            depths.map(|deep| Shape { waves, wave_tile, deep }).collect()
         }
-        (_, true, ..=8) => vec![((1, 2), (strip, 16), true), ((1, 1), (strip, 16), false)],
-        (_, true, _) => {
-            [((2, 2), (16, 32)), ((1, 2), (32, 16)), ((1, 2), (16, 16)), ((1, 1), (16, 16))]
-                .map(|(waves, tile)| (waves, tile, false))
-                .into()
+        (_, true, ..=8) => {
+            vec![deep(size(1, 2), size(strip, 16)), shallow(size(1, 1), size(strip, 16))]
         }
-        (.., ..=32) => [(32, true), (16, true), (16, false)]
-            .map(|(cols, deep)| ((1, 4), (m.next_power_of_two().max(strip), cols), deep))
-            .into(),
-        (.., ..=64) => vec![((1, 4), (64, 32), false), ((2, 2), (32, 32), false)],
+        (_, true, _) => vec![
+            shallow(size(2, 2), size(16, 32)),
+            shallow(size(1, 2), size(32, 16)),
+            shallow(size(1, 2), size(16, 16)),
+            shallow(size(1, 1), size(16, 16)),
+        ],
+        (.., ..=32) => {
+            let (waves, rows) = (size(1, 4), m.next_power_of_two().max(strip));
+            let (wide, narrow) = (size(rows, 32), size(rows, 16));
+            vec![deep(waves, wide), deep(waves, narrow), shallow(waves, narrow)]
+        }
+        (.., ..=64) => vec![shallow(size(1, 4), size(64, 32)), smallest],
         // Sums that are scaled by block need registers for the scales.
         _ if x.scales_sums() || w.scales_sums() => {
-            vec![((2, 4), (32, 32), false), ((2, 2), (32, 32), false)]
+            vec![shallow(size(2, 4), size(32, 32)), smallest]
         }
-        _ => vec![((2, 4), (64, 32), false), ((1, 4), (64, 32), false), ((2, 2), (32, 32), false)],
+        _ => vec![shallow(size(2, 4), size(64, 32)), shallow(size(1, 4), size(64, 32)), smallest],
     }
 }
 
@@ -113,28 +129,27 @@ impl MmaPlan {
             .map_or(if target.copies_asynchronously() { vec![3, 2] } else { vec![2] }, |stages| {
                 vec![stages]
             });
-        let mut plans =
-            shapes(request, mma.strip()).into_iter().flat_map(|(waves, wave_tile, is_deep)| {
-                let depth = if is_deep { deep } else { least };
-                // Longer steps let a lane's runs share their scales.
-                let step = if scales_sums || Feed::new(x.format, mma.x).terms() > 1 {
-                    least
-                } else {
-                    depth.min(128)
-                };
-                rings.iter().map(move |&stages| Self {
-                    mma,
-                    x,
-                    w,
-                    waves,
-                    wave_tile,
-                    step,
-                    depth,
-                    stages,
-                    promotes,
-                    target,
-                })
-            });
+        let mut plans = shapes(request, mma.strip()).into_iter().flat_map(|shape| {
+            let depth = if shape.deep { deep } else { least };
+            // Longer steps let a lane's runs share their scales.
+            let step = if scales_sums || Feed::new(x.format, mma.x).terms() > 1 {
+                least
+            } else {
+                depth.min(128)
+            };
+            rings.iter().map(move |&stages| Self {
+                mma,
+                x,
+                w,
+                waves: shape.waves,
+                wave_tile: shape.wave_tile,
+                step,
+                depth,
+                stages,
+                promotes,
+                target,
+            })
+        });
         plans.find(|plan| {
             (2..=16).contains(&plan.stages)
                 && plan.units() <= target.max_units()
@@ -175,22 +190,22 @@ impl MmaPlan {
     }
 
     pub(super) fn tile_rows(self, role: Role) -> usize {
-        if role == Role::Weights { self.tile().1 } else { self.tile().0 }
+        if role == Role::Weights { self.tile().cols } else { self.tile().rows }
     }
 
     /// The rows and columns of a cube's tile.
-    pub fn tile(self) -> (usize, usize) {
-        (self.waves.0 * self.wave_tile.0, self.waves.1 * self.wave_tile.1)
+    pub fn tile(self) -> TileSize {
+        size(self.waves.rows * self.wave_tile.rows, self.waves.cols * self.wave_tile.cols)
     }
 
     /// The units of a cube.
     pub fn units(self) -> usize {
-        self.waves.0 * self.waves.1 * self.mma.wave()
+        self.waves.rows * self.waves.cols * self.mma.wave()
     }
 
     /// The strips of activations in a wave's tile.
     pub(super) fn strips(self) -> usize {
-        self.wave_tile.0 / self.mma.strip()
+        self.wave_tile.rows / self.mma.strip()
     }
 
     /// The runs of each row that one lane feeds at each step.
@@ -206,7 +221,7 @@ impl MmaPlan {
     pub(super) fn fragments(self) -> Fragments {
         Fragments {
             mma: self.mma,
-            bands: self.wave_tile.1 / BAND,
+            bands: self.wave_tile.cols / BAND,
             words: self.lane_runs() * words_for(RUN, self.mma.w),
             terms: self.feed(Role::Activations).terms(),
             units: self.units(),

@@ -77,3 +77,19 @@ pub struct Request {
     /// The chip.
     pub target: Target,
 }
+
+/// The rows and columns of a tile of the output, or of a grid of such tiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TileSize {
+    /// The extent along M.
+    pub rows: usize,
+    /// The extent along N.
+    pub cols: usize,
+}
+
+/// As [`Tuning::tile`] has it.
+impl From<TileSize> for (usize, usize) {
+    fn from(tile: TileSize) -> Self {
+        (tile.rows, tile.cols)
+    }
+}

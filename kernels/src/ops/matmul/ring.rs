@@ -73,7 +73,7 @@ impl Ring {
     pub fn tiles(&self) -> (usize, usize) {
         let plan = comptime![self.plan];
         let start = self.stage * plan.stage_bytes();
-        (start, start + plan.copies().0.size())
+        (start, start + plan.a_copy().size())
     }
 
     fn advance(&mut self) {
@@ -93,7 +93,7 @@ impl Ring {
         if self.in_time {
             let (full, (a_tile, b_tile)) = (self.full(self.stage), self.tiles());
             signal(Signal::ArriveExpecting, full, plan.stage_bytes() as u32);
-            let (a_row, b_row) = (work.row(plan.roles.0, 0usize), work.row(plan.roles.1, 0usize));
+            let (a_row, b_row) = (work.row(plan.a_role, 0usize), work.row(plan.b_role(), 0usize));
             let (a_col, b_col) = (word_of(k, plan.a.format) * 4, word_of(k, plan.b.format) * 4);
             let (a_to, b_to) = (address(&self.shared, a_tile), address(&self.shared, b_tile));
             start_tile_copy(&a.map, &a.operand.codes.words, a_row, a_col, a_to, full);

@@ -4,7 +4,7 @@
 use super::epilogue::Epilogue;
 use super::ring::{Mapped, Ring};
 use super::wgmma_plan::{CONSUMERS, WgmmaPlan};
-use super::work::{Operand, Problem, Work, new_cursor};
+use super::work::{Cursor, Operand, Problem, Work};
 use crate::Words;
 use crate::isa::barrier::Watchdog;
 use crate::isa::convert::widen_to_f16;
@@ -33,9 +33,9 @@ pub fn wgmma_product(
     if UNIT_POS as usize >= CONSUMERS * WARPGROUP {
         wgmma::set_registers(comptime![Registers::Keep(40)]);
         if UNIT_POS as usize == CONSUMERS * WARPGROUP {
-            let mut cursor = new_cursor();
+            let mut cursor = Cursor::start();
             for number in range_stepped(first, problem.cubes, stride) {
-                let work = problem.work_of(number, &mut cursor, plan.tile().0, plan.tile().1);
+                let work = problem.work_of(number, &mut cursor, plan.tile().rows, plan.tile().cols);
                 for k in range_stepped(work.k_start, work.k_end, plan.wgmma.depth()) {
                     ring.fill(a, b, &work, k, watchdog);
                 }
@@ -43,8 +43,15 @@ pub fn wgmma_product(
         }
     } else {
         wgmma::set_registers(comptime![Registers::Claim(232)]);
-        consume(a, b, problem, epilogue, &mut ring, watchdog, (first, stride));
+        consume(a, b, problem, epilogue, &mut ring, watchdog, &Share { first, stride });
     }
+}
+
+/// The tiles that one cube computes: every `stride`th, from number `first` on.
+#[derive(CubeType)]
+struct Share {
+    first: usize,
+    stride: usize,
 }
 
 #[cube]
@@ -55,16 +62,16 @@ fn consume(
     epilogue: &mut Epilogue,
     ring: &mut Ring,
     watchdog: &mut Watchdog,
-    tiles: (usize, usize),
+    share: &Share,
 ) {
     let plan = comptime![ring.plan];
     let instruction = plan.wgmma;
     let outputs = instruction.outputs();
     let top = UNIT_POS as usize / WARPGROUP * A_ROWS;
-    let mut cursor = new_cursor();
+    let mut cursor = Cursor::start();
     let mut partial = Array::<f32>::new(outputs);
-    for number in range_stepped(tiles.0, problem.cubes, tiles.1) {
-        let work = problem.work_of(number, &mut cursor, plan.tile().0, plan.tile().1);
+    for number in range_stepped(share.first, problem.cubes, share.stride) {
+        let work = problem.work_of(number, &mut cursor, plan.tile().rows, plan.tile().cols);
         let mut sums = Array::<f32>::new(outputs);
         for k in range_stepped(work.k_start, work.k_end, instruction.depth()) {
             // Asked for before the wait, so that they have arrived by the time they are used.
@@ -137,11 +144,11 @@ fn stage_scales(
 ) -> Array<f32> {
     // Steps of one block ask for its scale in the same words, so it is loaded once.
     let sharing = plan.a.folded_runs().unwrap_or(STEPS);
-    let b_scale = b.scale(work.row(plan.roles.1, 0usize), k);
+    let b_scale = b.scale(work.row(plan.b_role(), 0usize), k);
     let mut scales = Array::<f32>::new(2 * STEPS);
     #[unroll]
     for i in 0..2 * STEPS {
-        let row = work.row(plan.roles.0, a_row(i % 2, plan));
+        let row = work.row(plan.a_role, a_row(i % 2, plan));
         scales[i] = a.scale(row, k + i / 2 / sharing * sharing * RUN) * b_scale;
     }
     scales
@@ -156,7 +163,7 @@ fn pair_at(
     bit: usize,
     #[comptime] plan: WgmmaPlan,
 ) -> u32 {
-    let (shape, bits) = (plan.copies().0, 2 * plan.a.format.bits());
+    let (shape, bits) = (plan.a_copy(), 2 * plan.a.format.bits());
     let (words, chunks) = (shape.bytes / 4, shape.bytes / 16);
     let swizzle = if shape.is_swizzled() { row % 8 * chunks / 8 * 4 } else { 0usize.runtime() };
     let (start, shift) = (tile / 4 + row * words, (bit % 32) as u32);

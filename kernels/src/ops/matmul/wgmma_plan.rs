@@ -1,6 +1,6 @@
 //! How a product is laid on warpgroups and the copy engine.
 
-use super::request::{BlockScales, OperandType, Request};
+use super::request::{BlockScales, OperandType, Request, TileSize};
 use super::work::Role;
 use crate::isa::Target;
 use crate::isa::barrier::BARRIER_BYTES;
@@ -20,10 +20,10 @@ const MAX_STAGES: usize = 8;
 pub struct WgmmaPlan {
     /// The instruction.
     pub wgmma: Wgmma,
-    /// The operand that is A, and the one that is B. Weights that need decoding must be A, which
-    /// can come from registers. Otherwise activations are, since a unit holds only two rows of A,
-    /// and so needs only two of their scales.
-    pub(super) roles: (Role, Role),
+    /// The operand that is A. Weights that need decoding must be, since A can come from registers.
+    /// Otherwise activations are, since a unit holds only two rows of A, and so needs only two of
+    /// their scales.
+    pub(super) a_role: Role,
     pub(super) a: OperandType,
     pub(super) b: OperandType,
     pub(super) stages: usize,
@@ -41,10 +41,10 @@ impl WgmmaPlan {
         let decodable = w.format.is_narrow()
             && x.scales == BlockScales::None
             && (x.format == Format::BF16 || x.format == Format::F16 && !w.is_folded());
-        let (roles, a, b, read_as) = match () {
+        let (a_role, a, b, read_as) = match () {
             () if !target.has_warpgroups() => return None,
-            () if fp8(x) && fp8(w) => ((Role::Activations, Role::Weights), x, w, x.format),
-            () if decodable => ((Role::Weights, Role::Activations), w, x, x.format),
+            () if fp8(x) && fp8(w) => (Role::Activations, x, w, x.format),
+            () if decodable => (Role::Weights, w, x, x.format),
             () => return None,
         };
         let promotes =
@@ -52,10 +52,10 @@ impl WgmmaPlan {
         // Promotion takes a second set of sums, and a unit has 232 registers.
         let widest = if promotes { 192 } else { 256 };
         let n = match tuning.tile {
-            Some((m, n)) => {
-                Some(if roles.0 == Role::Weights { (n, m) } else { (m, n) })
-                    .filter(|tile| tile.0 == CONSUMERS * A_ROWS)?
-                    .1
+            Some((rows, cols)) => {
+                let (a_rows, b_rows) =
+                    if a_role == Role::Weights { (cols, rows) } else { (rows, cols) };
+                (a_rows == CONSUMERS * A_ROWS).then_some(b_rows)?
             }
             None if promotes || request.m <= 128 => 128,
             None => widest,
@@ -67,7 +67,7 @@ impl WgmmaPlan {
             && (!b.scales_sums() || b.scale_rows.is_multiple_of(n));
         let mut plans = (1..=MAX_STAGES).rev().map(|stages| Self {
             wgmma,
-            roles,
+            a_role,
             a,
             b,
             stages,
@@ -81,29 +81,43 @@ impl WgmmaPlan {
         plans.find(fits).filter(|_| steady && n.is_multiple_of(8) && (8..=widest).contains(&n))
     }
 
-    /// The tiles that are copied for each stage: of A, and of B.
-    pub(super) fn copies(self) -> (TileShape, TileShape) {
-        let bytes = |operand: OperandType| self.wgmma.depth() * operand.format.bits() as usize / 8;
-        (
-            TileShape { rows: CONSUMERS * A_ROWS, bytes: bytes(self.a) },
-            TileShape { rows: self.wgmma.n, bytes: bytes(self.b) },
-        )
+    /// The tile of A that is copied for each stage.
+    pub(super) fn a_copy(self) -> TileShape {
+        TileShape { rows: CONSUMERS * A_ROWS, bytes: self.row_bytes(self.a) }
+    }
+
+    /// The tile of B that is copied for each stage.
+    fn b_copy(self) -> TileShape {
+        TileShape { rows: self.wgmma.n, bytes: self.row_bytes(self.b) }
+    }
+
+    fn row_bytes(self, operand: OperandType) -> usize {
+        self.wgmma.depth() * operand.format.bits() as usize / 8
+    }
+
+    /// The operand that is B.
+    pub(super) fn b_role(self) -> Role {
+        if self.swaps() { Role::Activations } else { Role::Weights }
     }
 
     /// Whether weights are A, and activations B.
     pub fn swaps(self) -> bool {
-        self.roles.0 == Role::Weights
+        self.a_role == Role::Weights
     }
 
-    /// The tiles that are copied for each stage: of activations, and of weights.
-    pub fn operand_copies(self) -> (TileShape, TileShape) {
-        let (a, b) = self.copies();
-        if self.swaps() { (b, a) } else { (a, b) }
+    /// The tile of activations that is copied for each stage.
+    pub fn x_copy(self) -> TileShape {
+        if self.swaps() { self.b_copy() } else { self.a_copy() }
+    }
+
+    /// The tile of weights that is copied for each stage.
+    pub fn w_copy(self) -> TileShape {
+        if self.swaps() { self.a_copy() } else { self.b_copy() }
     }
 
     /// The rows and columns of a cube's tile.
-    pub fn tile(self) -> (usize, usize) {
-        (self.operand_copies().0.rows, self.operand_copies().1.rows)
+    pub fn tile(self) -> TileSize {
+        TileSize { rows: self.x_copy().rows, cols: self.w_copy().rows }
     }
 
     /// The units of a cube: the consumers, and the producer's warpgroup.
@@ -112,7 +126,7 @@ impl WgmmaPlan {
     }
 
     pub(super) fn stage_bytes(self) -> usize {
-        self.copies().0.size() + self.copies().1.size()
+        self.a_copy().size() + self.b_copy().size()
     }
 
     /// The stages, and then two barriers for each.

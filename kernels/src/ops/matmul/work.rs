@@ -46,14 +46,15 @@ pub(super) struct Work {
 impl Problem {
     /// This cube's work. Surplus cubes repeat the last one's, and write the same values.
     pub(super) fn work(&self, #[comptime] tile_m: usize, #[comptime] tile_n: usize) -> Work {
-        self.work_of(usize::min(CUBE_POS, self.cubes - 1), &mut new_cursor(), tile_m, tile_n)
+        let mut cursor = Cursor::start();
+        self.work_of(usize::min(CUBE_POS, self.cubes - 1), &mut cursor, tile_m, tile_n)
     }
 
     /// The work with this number. Calls that share a cursor must come in rising order.
     pub(super) fn work_of(
         &self,
         number: usize,
-        cursor: &mut Array<usize>,
+        cursor: &mut Cursor,
         #[comptime] tile_m: usize,
         #[comptime] tile_n: usize,
     ) -> Work {
@@ -93,7 +94,7 @@ impl Problem {
         &self,
         tile: usize,
         across: usize,
-        cursor: &mut Array<usize>,
+        cursor: &mut Cursor,
         #[comptime] tile_m: usize,
     ) -> (Work, usize) {
         #[comptime]
@@ -113,31 +114,32 @@ impl Problem {
         sizes: &Input,
         tile: usize,
         across: usize,
-        cursor: &mut Array<usize>,
+        cursor: &mut Cursor,
         #[comptime] tile_m: usize,
     ) -> (Work, usize) {
-        let mut rows = self.group_rows(sizes, cursor[0], cursor[1]);
-        while cursor[0] < sizes.cols && tile >= cursor[2] + (rows + (tile_m - 1)) / tile_m * across
+        let mut rows = self.group_rows(sizes, cursor.group, cursor.first_row);
+        while cursor.group < sizes.cols
+            && tile >= cursor.first_tile + (rows + (tile_m - 1)) / tile_m * across
         {
-            cursor[0] += 1;
-            cursor[1] += rows;
-            cursor[2] += (rows + (tile_m - 1)) / tile_m * across;
-            rows = self.group_rows(sizes, cursor[0], cursor[1]);
+            cursor.group += 1;
+            cursor.first_row += rows;
+            cursor.first_tile += (rows + (tile_m - 1)) / tile_m * across;
+            rows = self.group_rows(sizes, cursor.group, cursor.first_row);
         }
         // With no rows left, the last one is still safe to read.
-        let first = usize::min(cursor[1], self.m - 1);
+        let first = usize::min(cursor.first_row, self.m - 1);
         let whole = Work {
             m_start: 0usize,
             n_start: 0usize,
             k_start: 0usize,
-            k_end: select(cursor[0] < sizes.cols, self.k, 0usize),
+            k_end: select(cursor.group < sizes.cols, self.k, 0usize),
             m: rows,
             n: self.n,
             x_first: first,
-            w_first: usize::min(cursor[0], sizes.cols - 1) * self.n,
+            w_first: usize::min(cursor.group, sizes.cols - 1) * self.n,
             output_first: first,
         };
-        (whole, tile - cursor[2])
+        (whole, tile - cursor.first_tile)
     }
 
     fn group_rows(&self, sizes: &Input, group: usize, first_row: usize) -> usize {
@@ -173,10 +175,21 @@ impl Problem {
     }
 }
 
-/// A place in the groups: a group, its first row and its first tile.
+/// How far a walk through the groups has come.
+#[derive(CubeType)]
+pub(super) struct Cursor {
+    group: usize,
+    /// The rows, and the tiles, of all earlier groups.
+    first_row: usize,
+    first_tile: usize,
+}
+
 #[cube]
-pub(super) fn new_cursor() -> Array<usize> {
-    Array::<usize>::new(3usize)
+impl Cursor {
+    /// A cursor at the first group. The result must be bound as mutable.
+    pub fn start() -> Cursor {
+        Cursor { group: 0usize, first_row: 0usize, first_tile: 0usize }
+    }
 }
 
 /// Which operand of a product.

@@ -188,8 +188,8 @@ impl Product<'_> {
                     MappedLaunch::new(operand, handle(factor.codes.buffer()).map(map))
                 };
                 let (x, w) = (
-                    mapped(x, &self.work.x, plan.operand_copies().0),
-                    mapped(w, &self.work.w, plan.operand_copies().1),
+                    mapped(x, &self.work.x, plan.x_copy()),
+                    mapped(w, &self.work.w, plan.w_copy()),
                 );
                 let (a, b) = if plan.swaps() { (w, x) } else { (x, w) };
                 let resident = cubes.min(self.plan.multiprocessors);

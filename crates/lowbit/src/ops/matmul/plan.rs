@@ -103,8 +103,8 @@ impl Kernel {
         match self {
             Self::Streamed(plan) => (plan.rows, plan.tile_n()),
             Self::Tiled(plan) => (plan.tile_m, plan.tile_n),
-            Self::Mma(plan) => plan.tile(),
-            Self::Wgmma(plan) => plan.tile(),
+            Self::Mma(plan) => plan.tile().into(),
+            Self::Wgmma(plan) => plan.tile().into(),
         }
     }
 
