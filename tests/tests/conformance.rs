@@ -1,7 +1,7 @@
 //! The conformance cases on the host and on every device, and a part of them through each chip's
 //! model. `scripts/sweep` runs them all through the models.
 
-use lowbit::{Device, DeviceKind, Target};
+use lowbit::{DType, Device, DeviceKind, Matmul, Scheme, Target, TestSettings};
 use lowbit_tests::{conform, in_own_process, tool};
 
 fn conform_model(target: Target, parts: &[&str]) {
@@ -41,29 +41,60 @@ fn every_device_multiplies_natively() {
     conform_natively(&["matmul/", "tall/a long K", "tall/more tiles", "tall/ten rows"]);
 }
 
-#[test]
-fn a_driver_that_flushes_subnormals_gives_the_same_bytes() {
+/// Runs `body` on lavapipe 26, which flushes subnormals and has subgroups of 8.
+fn on_newer_lavapipe(body: impl FnOnce(Device)) {
     let driver = format!("lavapipe/share/vulkan/icd.d/lvp_icd.{}.json", std::env::consts::ARCH);
     in_own_process(
         &[("VK_ICD_FILENAMES", tool(&driver)), ("LD_LIBRARY_PATH", tool("lavapipe/lib"))],
-        || {
-            let device = Device::parse("wgpu").unwrap();
-            // A product is plain float arithmetic, so it shows whether this driver really flushes.
-            let tiny = device.tensor(&[f32::MIN_POSITIVE], [1, 1]).unwrap();
-            let half = device.tensor(&[0.5f32], [1, 1]).unwrap();
-            assert_eq!(
-                tiny.matmul(&half).unwrap().to_vec::<f32>().unwrap(),
-                [0.0],
-                "{}",
-                device.info().model
-            );
-            // Casts between narrow floats and of views meet no subnormal of f32 that these do not.
-            let casts =
-                ["every code of", "midpoints", "every bf16", "every e8m0", "cast/stochastic"];
-            conform(&device, &casts);
-            conform(&device, &["fault/", "quantize/", "matmul/every code", "matmul/one row"]);
-        },
+        || body(Device::parse("wgpu").unwrap()),
     );
+}
+
+#[test]
+fn a_driver_that_flushes_subnormals_gives_the_same_bytes() {
+    on_newer_lavapipe(|device| {
+        // A product is plain float arithmetic, so it shows whether this driver really flushes.
+        let tiny = device.tensor(&[f32::MIN_POSITIVE], [1, 1]).unwrap();
+        let half = device.tensor(&[0.5f32], [1, 1]).unwrap();
+        assert_eq!(
+            tiny.matmul(&half).unwrap().to_vec::<f32>().unwrap(),
+            [0.0],
+            "{}",
+            device.info().model
+        );
+        // Casts between narrow floats and of views meet no subnormal of f32 that these do not.
+        let casts = ["every code of", "midpoints", "every bf16", "every e8m0", "cast/stochastic"];
+        conform(&device, &casts);
+        conform(&device, &["fault/", "quantize/", "matmul/every code", "matmul/one row"]);
+    });
+}
+
+/// Whether the kernels that `device` takes for a quantization, and for a streamed product whose
+/// units share K, shuffle.
+fn shuffles(device: &Device) -> lowbit::Result<[bool; 2]> {
+    let offline = Device::offline(device.info().target.unwrap());
+    let shuffled =
+        || offline.take_sources().iter().any(|source| source.text.contains("subgroupShuffleXor"));
+    let x = offline.zeros(DType::BF16, [1, 4096])?;
+    x.quantize(Scheme::FP8_ROW)?;
+    let quantizes = shuffled();
+    assert_eq!(Matmul::new(&x, &x).path()?.kernel, "streamed");
+    x.matmul(&x)?;
+    Ok([quantizes, shuffled()])
+}
+
+#[test]
+fn reductions_conform_with_webgpus_subgroups() {
+    on_newer_lavapipe(|plain| {
+        let forced =
+            plain.with_test_settings(TestSettings { force_planes: true, ..Default::default() });
+        let as_gpu = |device: &Device| device.modelling(Target::WGSL).unwrap();
+        assert_eq!([&plain, &forced].map(|device| device.info().plane_width), [1, 8]);
+        assert_eq!(shuffles(&as_gpu(&plain)), Ok([false; 2]));
+        assert_eq!(shuffles(&as_gpu(&forced)), Ok([true; 2]));
+        conform(&as_gpu(&forced), &["quantize/fp8-row a", "quantize/nvfp4 a", "matmul/one row"]);
+        conform(&forced, &["quantize/fp8-block a"]);
+    });
 }
 
 /// These are the kernels of real WebGPU adapters, which no simulated chip runs. The products take each

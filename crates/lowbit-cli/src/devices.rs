@@ -19,11 +19,16 @@ fn details(device: &Description) -> Vec<String> {
     let (kind, limit) = (&device.kind, size(device.max_buffer_bytes));
     let target =
         device.target.iter().map(|it| format!("target     {it} ({kind}), buffers up to {limit}"));
+    let planes = device.target.iter().map(|_| match device.plane_width {
+        Some(width) => format!("planes     {width} units"),
+        None => "planes     none, so reductions use shared memory".to_owned(),
+    });
     target
         .chain(device.driver.iter().map(|driver| format!("driver     {driver}")))
         .chain(native.iter().map(|(name, how)| format!("native     {name}: {how}")))
         .chain([format!("software   {}", software.join(" "))])
         .chain(device.products.iter().map(|instruction| format!("product    {instruction}")))
+        .chain(planes)
         .collect()
 }
 

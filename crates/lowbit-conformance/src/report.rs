@@ -23,6 +23,9 @@ pub struct Description {
     pub conversions: BTreeMap<String, String>,
     /// The instructions that it multiplies with.
     pub products: Vec<String>,
+    /// The units that its kernels' plane operations span, if they use any. Older reports lack it.
+    #[serde(default)]
+    pub plane_width: Option<usize>,
 }
 
 impl Description {
@@ -48,6 +51,7 @@ impl Description {
             max_buffer_bytes: info.max_buffer_bytes,
             conversions: narrow.map(conversion).collect(),
             products: info.products.clone(),
+            plane_width: Some(info.plane_width).filter(|&width| width > 1),
         }
     }
 }

@@ -77,6 +77,9 @@ pub enum Error {
         /// The device's name.
         device: String,
     },
+    /// A kernel broke a rule of [`require`](crate::kernel::require()), and so was not compiled.
+    #[error("a kernel broke a rule: {0}")]
+    Rule(String),
     /// The device or its driver reported a failure.
     #[error("{device} failed: {message}")]
     Device {

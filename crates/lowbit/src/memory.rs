@@ -134,6 +134,8 @@ pub struct DeviceInfo {
     pub conversions: Vec<(DType, String)>,
     /// The instructions that it multiplies with.
     pub products: Vec<String>,
+    /// How many adjacent units its kernels exchange registers between: 1 with no plane operations.
+    pub plane_width: usize,
     /// The size of the largest buffer, in bytes.
     pub max_buffer_bytes: u64,
     /// Equal for devices that share their buffers.

@@ -96,6 +96,22 @@ fn a_wrong_conversion_gives_way_to_software() {
 #[test]
 fn the_host_multiplies_when_no_kernel_can() {
     finding_on("sm_75", planted("fma.rn.f32", "fma.rn.sat.f32"), "", |device| {
-        gives_way(&Layer::new(device, 1, DType::BF16, Scheme::MXFP4)?, "host", "streamed")
+        let layer = Layer::new(device, 1, DType::BF16, Scheme::MXFP4)?;
+        assert_eq!((layer.is_right()?, layer.kernel()?), (true, "host"));
+        let failed = device.fallbacks();
+        let count = |text: &str| failed.iter().filter(|it| it.contains(text)).count();
+        assert_eq!(
+            [failed.len(), count("streamed"), count("without planes")],
+            [2, 2, 1],
+            "{failed:?}"
+        );
+        device.sync()
+    });
+}
+
+#[test]
+fn a_wrong_shuffle_gives_way_to_shared_memory() {
+    finding_on("sm_75", planted("shfl.sync.bfly", "shfl.sync.idx"), "", |device| {
+        gives_way(&Layer::new(device, 1, DType::BF16, Scheme::MXFP4)?, "streamed", "wrong answers")
     });
 }

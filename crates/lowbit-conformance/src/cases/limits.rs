@@ -17,8 +17,11 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 async fn group_count(device: &Device) -> Outcome {
-    let device = &device
-        .with_test_settings(TestSettings { poison_outputs: true, max_cubes_per_axis: Some(7) });
+    let device = &device.with_test_settings(TestSettings {
+        poison_outputs: true,
+        max_cubes_per_axis: Some(7),
+        ..TestSettings::default()
+    });
     let mut random = Random::new(10);
     for len in [7 * 2048 + 1, 49 * 2048 + 1] {
         let values = random.normals(len);

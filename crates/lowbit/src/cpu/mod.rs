@@ -7,6 +7,7 @@ pub(crate) mod lanes;
 pub(crate) mod memory;
 pub(crate) mod reader;
 mod rows;
+pub(crate) mod transfer;
 pub(crate) mod transpose;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod widen;
@@ -65,6 +66,7 @@ impl Host {
             target: None,
             conversions: Vec::new(),
             products: vec![format!("{} f32 fma", instruction_set())],
+            plane_width: 1,
             max_buffer_bytes: isize::MAX as u64,
             memory_id: "host".into(),
         };

@@ -62,6 +62,9 @@ impl Gpu {
 
     pub(super) fn failure(&self, error: &dyn std::fmt::Display) -> Error {
         let text = error.to_string();
+        if let Some(rule) = lowbit_kernels::broken_rule(&text) {
+            return Error::Rule(rule.to_owned());
+        }
         // CubeCL wraps the cause in each stage that it spoiled, so only the text has it. On wgpu a
         // failed allocation is known by its missing buffer.
         let signs = [

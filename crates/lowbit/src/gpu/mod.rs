@@ -3,6 +3,7 @@
 
 mod failures;
 mod launch;
+mod planes;
 mod verdicts;
 mod wgsl_cache;
 
@@ -46,6 +47,9 @@ pub struct TestSettings {
     pub poison_outputs: bool,
     /// Lowers the limit on cubes along each axis of a dispatch.
     pub max_cubes_per_axis: Option<u32>,
+    /// Uses the plane operations that CubeCL hides on a software adapter. They stay on in every
+    /// device that is made from this one.
+    pub force_planes: bool,
 }
 
 /// A device that runs kernels. [`Device::launcher`](crate::Device::launcher) is the way to use it.
@@ -77,10 +81,11 @@ impl Gpu {
             target: None,
             conversions: Vec::new(),
             products: Vec::new(),
+            plane_width: 1,
             max_buffer_bytes: properties.memory.max_page_size,
             memory_id: client.service_id().to_string(),
         };
-        let target = target
+        let target = planes::with_adapters_planes(target, properties, false)
             .with_shared_bytes(properties.hardware.max_shared_memory_size)
             .with_u64(properties.supports_type(ElemType::UInt(UIntKind::U64)));
         // A self-check has to wait for its results, which a browser cannot.
@@ -107,6 +112,7 @@ impl Gpu {
             target: None,
             conversions: Vec::new(),
             products: Vec::new(),
+            plane_width: 1,
             max_buffer_bytes: 4 * MAX_VALUES as u64,
             memory_id: "offline".into(),
         };
@@ -135,6 +141,7 @@ impl Gpu {
             lowbit_formats::DType::FLOATS.into_iter().filter_map(conversion).collect();
         self.info.products =
             of_warpgroups.into_iter().chain(of_warps).flatten().chain(["f32 fma".into()]).collect();
+        self.info.plane_width = target.plane_width();
         self.info.target = Some(target);
         Self { target, ..self }
     }
@@ -146,6 +153,7 @@ impl Gpu {
         model.retargeted(
             target
                 .modelled()
+                .with_planes(self.planes_for_models())
                 .with_shared_bytes(target.shared_bytes().min(self.target.shared_bytes())),
         )
     }

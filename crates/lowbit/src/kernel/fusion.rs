@@ -24,6 +24,7 @@ pub struct Fusion<'a, E> {
 impl<'a, E: Element> Fusion<'a, E> {
     /// Allocates a tensor with the shape and device of `like`, and the blocks and scales of `scheme`.
     /// Each block's scale must follow from that block alone, and the block must fit in registers.
+    /// `E` stands in for the scheme's element, and must be as wide.
     pub fn new(like: &'a Tensor, scheme: Scheme) -> Result<Self> {
         let launcher = like.device().launcher()?;
         let work = QuantizeWork::new(like, scheme.with_element(E::DTYPE)?)?;
@@ -35,7 +36,7 @@ impl<'a, E: Element> Fusion<'a, E> {
         }
         // The kernel is the caller's, so the host cannot take over from it.
         let proven = launcher.quantize_target(&work, false)?;
-        let target = proven.unwrap_or(launcher.gpu.target.without_conversions());
+        let target = proven.unwrap_or(launcher.gpu.target.without_conversions().with_planes(1));
         let tiling = Tiling::new(launcher, &work, target);
         if !tiling.holds_blocks() || scheme.global().is_some() {
             let longest = tiling.shape.cols() / row_alignment(E::DTYPE) * row_alignment(E::DTYPE);
@@ -45,6 +46,7 @@ impl<'a, E: Element> Fusion<'a, E> {
             };
             return Err(Error::Scales(format!("{scheme} cannot be written in one pass: {why}")));
         }
+        scheme.check_width(E::DTYPE)?;
         let (codes, scales) = (tiling.new_codes()?, tiling.new_scales()?);
         Ok(Self { launcher, work, codes, scales, target, element: PhantomData })
     }

@@ -1,13 +1,14 @@
 //! Writing and launching your own portable kernels. `docs/kernels.md` is the guide.
 
 mod fusion;
+pub mod packed;
 
 use crate::error::{Error, Result, shape_error};
 use crate::runtime::Access;
 use crate::tensor::{Layout, Quantized, Tensor};
 use lowbit_formats::DType;
 use lowbit_kernels::packing::{word_group, words_for};
-use lowbit_kernels::{InputLaunch, ScalesLaunch, WordsArg};
+use lowbit_kernels::{InputLaunch, ScalesLaunch};
 
 pub use crate::gpu::Argument;
 pub use crate::runtime::{Grid, Launcher};
@@ -17,7 +18,8 @@ pub use lowbit_kernels::isa::convert::{Range, decode, encode};
 pub use lowbit_kernels::isa::{Target, mma, team};
 pub use lowbit_kernels::packing::{RUN, word_of};
 pub use lowbit_kernels::quantize::{BlockOutput, Patch};
-pub use lowbit_kernels::{Input, Scales, Words};
+pub use lowbit_kernels::{Input, Scales, Words, WordsArg, require};
+pub use packed::Packed;
 
 impl Launcher<'_> {
     /// An [`Input`] that is loaded in multiples of [`RUN`] values. Any strides will do.

@@ -2,6 +2,7 @@
 
 use crate::backend::Device;
 use crate::cpu::bits;
+use crate::cpu::transfer::bytes_of;
 use crate::error::{Result, shape_error};
 use crate::tensor::{Layout, Quantized, Spec, Tensor, Value, packed_size};
 use lowbit_formats::{Block, DType, Storable};
@@ -22,7 +23,7 @@ impl Device {
                 layout.len()
             ));
         }
-        let bytes = bytemuck::cast_slice(values);
+        let bytes = bytes_of(values)?;
         let buffer = match T::DTYPE.bits() {
             narrow @ ..8 => self.backend().upload(&bits::pack_all(bytes, narrow))?,
             _ => self.backend().upload(bytes)?,

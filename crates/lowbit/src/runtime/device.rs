@@ -42,7 +42,12 @@ impl Device {
     /// This device with settings for tests. The host has none.
     #[doc(hidden)]
     pub fn with_test_settings(&self, settings: TestSettings) -> Self {
-        self.adjusted(|gpu| gpu.settings = settings)
+        self.adjusted(|gpu| {
+            gpu.settings = settings;
+            if settings.force_planes {
+                *gpu = gpu.clone().forcing_planes();
+            }
+        })
     }
 
     fn adjusted(&self, adjust: impl FnOnce(&mut Gpu)) -> Self {

@@ -3,6 +3,7 @@
 
 use crate::backend::Device;
 use crate::cpu::bits;
+use crate::cpu::transfer::{check_storable, values_of};
 use crate::error::{Error, Result, shape_error};
 use crate::tensor::Tensor;
 use lowbit_formats::Storable;
@@ -56,6 +57,7 @@ impl Tensor {
 
     /// What takes the packed bytes to values of `T`, if they are that.
     fn reader<T: Storable>(&self) -> Result<impl Fn(&[u8]) -> Vec<T>> {
+        check_storable::<T>()?;
         let (dtype, len) = (self.dtype(), self.len());
         if T::DTYPE.unpacked() != dtype {
             let (expected, found) = (dtype.name(), T::DTYPE);
@@ -64,8 +66,8 @@ impl Tensor {
             return Err(shape_error!("{len} FP4 values are not whole pairs"));
         }
         Ok(move |bytes: &[u8]| match T::DTYPE.bits() {
-            narrow @ ..8 => bytemuck::pod_collect_to_vec(&bits::unpack_all(bytes, narrow, len)),
-            _ => bytemuck::pod_collect_to_vec(bytes),
+            narrow @ ..8 => values_of(&bits::unpack_all(bytes, narrow, len)),
+            _ => values_of(bytes),
         })
     }
 

@@ -141,7 +141,8 @@ impl Gpu {
             batch_axes: [work.x.batches.len(), work.w.batches.len()],
         };
         let (x, w) = (work.x.codes.dtype(), work.w.codes.dtype());
-        let describe = || format!("the product of {x} and {w} ({})", plan.path());
+        let planes = self.planes_note(plan.request.target);
+        let describe = || format!("the product of {x} and {w} ({}){planes}", plan.path());
         self.passes(product, describe, |device| trial(work, plan, device))
     }
 }

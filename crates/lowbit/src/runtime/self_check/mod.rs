@@ -45,10 +45,19 @@ pub(crate) fn compare(
 }
 
 impl Gpu {
-    /// The targets to try, in order: the chip's own, and then the same with software conversions.
+    /// The targets to try, in order: the chip's own, then the same with software conversions, and
+    /// then with no plane operations either.
     pub(crate) fn targets(&self) -> impl Iterator<Item = Target> {
         let software = self.target.without_conversions();
-        std::iter::once(self.target).chain((software != self.target).then_some(software))
+        let plainest = software.with_planes(1);
+        std::iter::once(self.target)
+            .chain((software != self.target).then_some(software))
+            .chain((plainest != software).then_some(plainest))
+    }
+
+    /// What a report of a failed check adds if it ran with the device's plane operations off.
+    pub(crate) fn planes_note(&self, target: Target) -> &'static str {
+        if target.plane_width() < self.target.plane_width() { " without planes" } else { "" }
     }
 
     /// Whether a check passes. `check` gives its key, which is all that the kernel is compiled for.
@@ -104,7 +113,7 @@ impl Gpu {
     ) -> Result<Option<Target>> {
         for target in self.targets() {
             let how = if target == target.without_conversions() { "software" } else { "native" };
-            let describe = || format!("the {how} {}", describe());
+            let describe = || format!("the {how} {}{}", describe(), self.planes_note(target));
             if self.passes(|| check(target), describe, |device| trial(device, target))? {
                 return Ok(Some(target));
             }
