@@ -61,7 +61,7 @@ impl Input {
         self.offset + strided(&self.row_axes, row) + along
     }
 
-    /// The code of one value. The input must not be `aligned`.
+    /// The code of one value.
     pub(crate) fn code(&self, row: usize, col: usize) -> u32 {
         let format = comptime![self.format];
         let index = self.index(row, col);
@@ -76,7 +76,26 @@ impl Input {
         code & format.mask()
     }
 
-    /// The bits, as an f32, of one value. The input must not be `aligned`.
+    /// Replaces the code of one value. Unless a code is a whole word, the memory must be atomic.
+    pub(crate) fn set_code(&mut self, row: usize, col: usize, code: u32) {
+        let format = comptime![self.format];
+        let index = self.index(row, col);
+        let (word, shift) = (word_of(index, format), (index % 32) as u32 * format.bits() % 32);
+        if format.bits() == 32 {
+            self.words.set(word, code);
+        } else {
+            self.words.replace_bits(word, format.mask().runtime() << shift, code << shift);
+            if 32 % format.bits() != 0 {
+                if shift + format.bits() > 32 {
+                    let written = 32u32 - shift;
+                    let mask = format.mask().runtime() >> written;
+                    self.words.replace_bits(word + 1, mask, code >> written);
+                }
+            }
+        }
+    }
+
+    /// The bits, as an f32, of one value.
     pub(crate) fn bits(&self, row: usize, col: usize) -> u32 {
         codec::decode(self.code(row, col), comptime![self.format])
     }
@@ -161,13 +180,12 @@ pub struct Scales {
 
 #[cube]
 impl Scales {
-    /// The bits of the f32 that multiplies the code at a row and column. A column past the end
-    /// gets the last block's.
-    pub fn bits(&self, row: usize, col: usize) -> u32 {
+    /// The row and column of the stored scale for a value. A column past the end gets the last block's.
+    fn place(&self, row: usize, col: usize) -> (usize, usize) {
         let block = comptime![self.block];
-        let stored = match block {
-            Block::Tensor => self.stored.bits(0usize, 0usize),
-            Block::Row => self.stored.bits(row, 0usize),
+        match block {
+            Block::Tensor => (0usize.runtime(), 0usize.runtime()),
+            Block::Row => (row, 0usize.runtime()),
             Block::Tile { rows, cols } => {
                 let (rows, cols) = comptime![(rows as usize, cols as usize)];
                 let block_row = if rows == 1 {
@@ -176,15 +194,57 @@ impl Scales {
                     row / self.height * ((self.height + (rows - 1)) / rows)
                         + row % self.height / rows
                 };
-                self.stored.bits(block_row, usize::min(col / cols, self.stored.cols - 1))
+                (block_row, usize::min(col / cols, self.stored.cols - 1))
             }
-        };
+        }
+    }
+
+    /// The bits of the f32 that multiplies the code at a row and column. A column past the end
+    /// gets the last block's.
+    pub fn bits(&self, row: usize, col: usize) -> u32 {
+        let (row, col) = self.place(row, col);
+        self.with_global(self.stored.bits(row, col))
+    }
+
+    /// The word that holds the stored scale for a value, and the bit at which it starts there.
+    /// Nothing here waits for the load.
+    pub fn fetch(&self, row: usize, col: usize) -> (u32, u32) {
+        let (row, col) = self.place(row, col);
+        let format = comptime![self.stored.format];
+        if 32 % format.bits() == 0 {
+            let index = self.stored.index(row, col);
+            let shift = (index % 32) as u32 * format.bits() % 32;
+            (self.stored.words.get(word_of(index, format)), shift)
+        } else {
+            (self.stored.code(row, col), 0u32.runtime())
+        }
+    }
+
+    /// The bits, as an f32, of the stored scale in the low bits of `code`.
+    pub fn decode(&self, code: u32) -> u32 {
+        let format = comptime![self.stored.format];
+        codec::decode(code & format.mask(), format)
+    }
+
+    /// The bits of the scale that a stored one stands for, with any whole-tensor scale applied.
+    pub fn with_global(&self, stored: u32) -> u32 {
         let floats = comptime![self.stored.target.floats()];
         if comptime![self.inverted] {
             block_scale(codec::ONE, stored, comptime![Some(Global::Divides)], floats)
         } else {
-            block_scale(stored, global_bits(&self.global), comptime![self.convention], floats)
+            block_scale(stored, self.global_bits(), comptime![self.convention], floats)
         }
+    }
+
+    /// The bits of the whole-tensor scale, or of 1 if there is none.
+    pub fn global_bits(&self) -> u32 {
+        global_bits(&self.global)
+    }
+
+    /// Replaces the stored scale for a value.
+    pub(crate) fn set_code(&mut self, row: usize, col: usize, code: u32) {
+        let (row, col) = self.place(row, col);
+        self.stored.set_code(row, col, code);
     }
 
     /// [`Scales::bits`], as a float.
@@ -205,7 +265,7 @@ pub(crate) fn global_bits(global: &ComptimeOption<Input>) -> u32 {
 
 /// The scale at a row and column, or 1 if there are none.
 #[cube]
-pub(crate) fn scale_or_one(scales: &ComptimeOption<Scales>, row: usize, col: usize) -> f32 {
+pub fn scale_or_one(scales: &ComptimeOption<Scales>, row: usize, col: usize) -> f32 {
     #[comptime]
     match scales {
         ComptimeOption::Some(scales) => scales.at(row, col),

@@ -23,6 +23,8 @@ pub mod quantize;
 mod requirement;
 pub mod rounding;
 pub mod source;
+pub mod tile;
+pub mod view;
 mod words;
 
 pub use input::*;

@@ -10,13 +10,22 @@ pub struct Width {
     words: usize,
     /// Whether words go two at a time, as 64-bit integers.
     paired: bool,
+    /// Whether each access is an atomic operation, as units need in order to share a word.
+    atomic: bool,
 }
 
 impl Width {
+    /// One word at a time, by atomic operations.
+    pub const ATOMIC: Self = Self { words: 1, paired: false, atomic: true };
+
     /// The widest access on `target` that pieces of `words` words divide into.
     pub fn widest(words: usize, target: Target) -> Self {
         let paired = words.is_multiple_of(2) && target.pairs_words();
-        Self { words: 1 << (words | if paired { 8 } else { 4 }).trailing_zeros(), paired }
+        Self {
+            words: 1 << (words | if paired { 8 } else { 4 }).trailing_zeros(),
+            paired,
+            atomic: false,
+        }
     }
 
     fn lanes(self) -> usize {
@@ -46,6 +55,7 @@ impl Width {
     /// Declares a buffer or some shared memory whose elements are accesses of this width.
     fn declare(self, memory: impl Declare) -> WordsExpand {
         let data = match (self.paired, self.lanes()) {
+            _ if self.atomic => memory.of::<Atomic<u32>>(),
             (false, 4) => memory.of::<Vector<u32, Const<4>>>(),
             (false, 2) => memory.of::<Vector<u32, Const<2>>>(),
             (false, _) => memory.of::<u32>(),
@@ -116,7 +126,7 @@ impl Words {
             )],
         );
         let width = comptime![if valid { width } else { 1 }];
-        intrinsic!(|scope| Width { words: width, paired: false }.declare((
+        intrinsic!(|scope| Width { words: width, paired: false, atomic: false }.declare((
             scope,
             len / width,
             alignment
@@ -126,6 +136,17 @@ impl Words {
     /// The memory under its real element type.
     fn vectors<T: Int, N: Size>(&self) -> Box<[Vector<T, N>]> {
         intrinsic!(|_| self.data.expand.into())
+    }
+
+    fn atomics(&self) -> Box<[Atomic<u32>]> {
+        intrinsic!(|_| self.data.expand.into())
+    }
+
+    /// Replaces the bits of a word that are in `mask`, while other units may replace its others.
+    pub(crate) fn replace_bits(&mut self, index: usize, mask: u32, bits: u32) {
+        let atomics = self.atomics();
+        atomics[index].fetch_and(!mask);
+        atomics[index].fetch_or(bits);
     }
 
     fn read_into(
@@ -181,7 +202,10 @@ impl Words {
         #[unroll]
         for i in 0..count / width.words {
             // Reading needs no more of a vector's size than the IR already knows.
-            if width.paired {
+            if width.atomic {
+                let atomics = self.atomics();
+                into[i] = atomics[first + (past + i)].load();
+            } else if width.paired {
                 let vectors = self.vectors::<u64, Const<4>>();
                 let vector = vectors[first / width.words + (past / width.words + i)];
                 #[unroll]
@@ -276,7 +300,7 @@ impl Words {
 
     /// One word.
     pub fn get(&self, index: usize) -> u32 {
-        if comptime![self.width.words == 1] {
+        if comptime![self.width.words == 1 && !self.width.atomic] {
             self.data[index]
         } else {
             let words = self.read(index, 1usize);

@@ -42,6 +42,9 @@ pub(super) fn narrowing(format: Format) -> String {
     }
 }
 
+/// Two to the power `@0@`, by one instruction.
+pub(super) const EXP2: &str = "__builtin_amdgcn_exp2f(@0@)";
+
 /// The middle one of `@0@`, `max` and `-max`. A NaN comes out finite.
 pub(super) fn clamp(max: f32) -> String {
     format!("__builtin_amdgcn_fmed3f(@0@, {max:?}f, -{max:?}f)")

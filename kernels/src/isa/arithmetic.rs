@@ -1,6 +1,6 @@
 //! The product and the quotient that the numeric contract fixes to the last bit.
 
-use super::{Language, Target, native, ptx};
+use super::{Language, Target, amd, native, ptx};
 use cubecl::prelude::*;
 use lowbit_formats::Format;
 use lowbit_formats::codec::{INFINITY, MAGNITUDE, MIN_NORMAL, ONE, SIGN};
@@ -25,6 +25,22 @@ pub fn larger_magnitude(amax: u32, value: f32, #[comptime] target: Target) -> u3
             .to_bits()
     } else {
         u32::max(amax, value.to_bits() & MAGNITUDE)
+    }
+}
+
+/// Two to the power `x`, within a few units in the last place. NaN stays NaN, and a result below f32's
+/// normal range may be zero.
+#[cube]
+pub fn exp2(x: f32, #[comptime] target: Target) -> f32 {
+    if !target.is_native() {
+        // WGSL may clamp NaN like any other argument, and leaves an underflow's result open.
+        let power = f32::exp(f32::max(x, -126.0f32) * std::f32::consts::LN_2);
+        let bits = select(x < -126.0f32, 0u32, power.to_bits());
+        f32::from_bits(select((x.to_bits() & MAGNITUDE) > INFINITY, x.to_bits(), bits))
+    } else if comptime![target.vendor == Language::Cuda] {
+        native::unary::<f32, f32>(comptime![ptx::exp2()], x)
+    } else {
+        native::unary::<f32, f32>(amd::EXP2.to_owned(), x)
     }
 }
 

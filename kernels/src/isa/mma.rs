@@ -72,6 +72,11 @@ impl Mma {
         self.wave() / self.strip()
     }
 
+    /// How far apart the lanes of a row are.
+    pub const fn group_stride(self) -> usize {
+        if matches!(self.family, Family::MmaSync) { 1 } else { self.strip() }
+    }
+
     /// The outputs that a lane holds for each band and strip.
     pub const fn sums(self) -> usize {
         BAND / self.groups()
@@ -254,6 +259,41 @@ fn require_whole_instructions(#[comptime] shape: Fragments) {
         )],
     );
     require_cube_of(shape.units, "mma::multiply");
+}
+
+/// Runs one instruction, the way round in which a lane gets results for the same rows that it holds
+/// of the left operand. That is as A on NVIDIA's chips, and as B on AMD's. It has no software body.
+///
+/// `left` is `[row][word]`, `right` is the words of row [`lane_row()`], and `sums` is `[row][column]`.
+/// The lanes of a row take the right operand's rows in order, a few each.
+#[cube]
+pub fn multiply_by_rows(
+    left: &Array<u32>,
+    right: &Array<u32>,
+    sums: &mut Array<f32>,
+    #[comptime] mma: Mma,
+) {
+    let left_is_a = comptime![mma.family == Family::MmaSync];
+    let mut words = Sequence::<u32>::new();
+    let mut before = Sequence::<f32>::new();
+    #[unroll]
+    for register in 0..mma.w_registers() {
+        let (row, word) = mma.w_register(register);
+        words.push(if left_is_a { left[row * mma.row_registers() + word] } else { right[word] });
+    }
+    #[unroll]
+    for register in 0..mma.row_registers() {
+        words.push(if left_is_a { right[register] } else { left[register] });
+    }
+    #[unroll]
+    for register in 0..mma.sums() {
+        before.push(sums[register]);
+    }
+    let after = instruction(&words, &before, mma);
+    #[unroll]
+    for register in 0..mma.sums() {
+        sums[register] = after.extract(register);
+    }
 }
 
 /// One instruction, on the registers of A and B and those of C. D has as many elements as C.

@@ -93,6 +93,12 @@ pub(super) fn larger_magnitude() -> String {
     expression(PtxType::F32, &body, &[PtxType::F32; 2])
 }
 
+/// Two to the power `@0@`, by one instruction.
+pub(super) fn exp2() -> String {
+    let body = format!("ex2.approx.ftz{} %0, %1;", PtxType::F32.as_ptx_str());
+    expression(PtxType::F32, &body, &[PtxType::F32])
+}
+
 /// The top halves of two words, the first's in the low bits.
 pub(super) fn top_halves() -> String {
     let body = format!("prmt{} %0, %1, %2, 0x7632;", PtxType::B32.as_ptx_str());

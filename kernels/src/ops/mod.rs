@@ -1,5 +1,6 @@
 //! The kernels of lowbit's built-in operations. They use only what this crate makes public.
 
+pub mod attention;
 pub mod cast;
 pub mod matmul;
 pub mod quantize;

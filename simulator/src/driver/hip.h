@@ -44,6 +44,7 @@ BUILT_IN(fabs) BUILT_IN(sqrt) BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc) BUI
     double d; asm("amd.math." #name " %0, %1, %2;" : "=d"(d) : "d"((double)a), "d"((double)b)); return d; }
 MATH(exp) MATH(expm1) MATH(log) MATH(log1p) MATH(sin) MATH(cos) MATH(tan) MATH(tanh)
 MATH(pow) MATH(atan2) MATH(hypot) MATH(fmod)
+#define __builtin_amdgcn_exp2f __nvvm_ex2_approx_ftz_f
 
 typedef _Float16 __half;
 typedef __bf16 __hip_bfloat16;
@@ -51,6 +52,8 @@ typedef __bf16 __hip_bfloat16;
 INLINE unsigned atomicAdd(unsigned *at, unsigned a) { return __nvvm_atom_add_gen_i((int *)at, a); }
 INLINE int atomicAdd(int *at, int a) { return __nvvm_atom_add_gen_i(at, a); }
 INLINE float atomicAdd(float *at, float a) { return __nvvm_atom_add_gen_f(at, a); }
+INLINE unsigned atomicAnd(unsigned *at, unsigned a) { return __nvvm_atom_and_gen_i((int *)at, a); }
+INLINE unsigned atomicOr(unsigned *at, unsigned a) { return __nvvm_atom_or_gen_i((int *)at, a); }
 INLINE unsigned atomicMax(unsigned *at, unsigned a) { return __nvvm_atom_max_gen_ui(at, a); }
 INLINE unsigned atomicMin(unsigned *at, unsigned a) { return __nvvm_atom_min_gen_ui(at, a); }
 
