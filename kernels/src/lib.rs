@@ -4,9 +4,10 @@
 //! value. So is the [`Target`](isa::Target), which only [`isa`] looks inside.
 
 // `#[cube]` generates public items that carry no docs, and has no iterators, `div_ceil` or
-// `is_multiple_of`.
+// `is_multiple_of`. A comptime `if` around a run-time one emits nothing, so the two are kept apart.
 #![allow(
     missing_docs,
+    clippy::collapsible_if,
     clippy::manual_div_ceil,
     clippy::manual_is_multiple_of,
     clippy::needless_range_loop

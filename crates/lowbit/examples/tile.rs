@@ -1,69 +1,45 @@
-//! One 16×16 tile of `X·Wᵀ`, on whichever matrix instruction the chip has.
+//! A block-scaled product, `X·Wᵀ`, for any two formats. It runs on the chip's matrix instruction
+//! where there is one.
 
 use lowbit::cubecl::{self, prelude::*};
-use lowbit::kernel::mma::{self, BAND, Fragments};
-use lowbit::kernel::{Input, RUN, Target, Words};
-use lowbit::{DType, Device, Format, Tensor};
-
-/// The bf16 words that a lane holds of each row: one run.
-const WORDS: usize = RUN / 2;
+use lowbit::kernel::tile::{self, Tile, Tiling};
+use lowbit::kernel::{View, ViewMut};
+use lowbit::{DType, Device, E2M1, E4M3, Element, Quantized, Scheme, Tensor};
 
 #[cube(launch, create_dummy_kernel)]
-fn tile_kernel(
-    x: &Input,
-    w: &Input,
-    output: &mut Words,
-    #[comptime] shape: Fragments,
-    #[comptime] target: Target,
+fn product_kernel<X: Element, W: Element>(
+    x: &View<X>,
+    w: &View<W>,
+    y: &mut ViewMut<f32>,
+    #[comptime] tiling: Tiling,
 ) {
-    let instruction = shape.mma;
-    let row = mma::lane_row(instruction);
-    #[unroll]
-    for strip in 0..BAND / instruction.strip() {
-        let top = strip * instruction.strip();
-        let mut sums = Array::<f32>::new(shape.outputs());
-        for pass in 0..x.cols / (instruction.groups() * RUN) {
-            let col = (pass * instruction.groups() + mma::lane_group(instruction)) * RUN;
-            let mut weights = Array::<u32>::new(instruction.band_rows() * WORDS);
-            #[unroll]
-            for i in 0..instruction.band_rows() {
-                let words = w.load_packed(row * instruction.band_rows() + i, col, RUN);
-                #[unroll]
-                for word in 0..WORDS {
-                    weights[i * WORDS + word] = words[word];
-                }
-            }
-            mma::multiply(&x.load_packed(top + row, col, RUN), &weights, &mut sums, shape, target);
-        }
-        #[unroll]
-        for i in 0..shape.outputs() {
-            let (down, across) = mma::output_place(i, instruction);
-            output.set((top + down) * BAND + across, sums[i].to_bits());
-        }
+    let (i, j) = y.tile_of_cube(64usize);
+    let shape = tiling.shape(64usize, 32usize);
+    let mut sums = Tile::zeros(64usize, tiling);
+    for k in 0..x.cols.div_ceil(32usize) {
+        tile::mma_into(&mut sums, &x.tile(i, k, shape), &w.tile(j, k, shape));
     }
+    y.store(i, j, &sums);
 }
 
-/// The product of two bf16 tensors `[16, K]`, with K a multiple of 64, if there is an instruction.
-pub fn multiply(x: &Tensor, w: &Tensor) -> lowbit::Result<Option<Tensor>> {
-    let launcher = x.device().launcher()?;
-    let target = launcher.target(&[Format::BF16]);
-    let Some(mma) = target.mma(Format::BF16, Format::BF16) else { return Ok(None) };
-    let shape = Fragments { mma, bands: 1, words: WORDS, terms: 1, units: mma.wave() };
-    let (product, output) = launcher.output(DType::F32, [BAND, BAND], 1)?;
-    let (x, w) = (launcher.input(x)?, launcher.input(w)?);
-    lowbit::launch!(launcher.grid(1, shape.units)?, tile_kernel, x, w, output, shape, target)?;
-    Ok(Some(product))
+/// The product of `x`, which is `[M, K]`, and `w`, which is `[N, K]`.
+pub fn product<X: Element, W: Element>(x: &Quantized, w: &Quantized) -> lowbit::Result<Tensor> {
+    let gpu = x.codes().device().launcher()?;
+    let mut y = gpu.device().zeros(DType::F32, [x.shape()[0], w.shape()[0]])?;
+    let tiling = gpu.tiling(64, &[X::FORMAT, W::FORMAT])?;
+    let grid = gpu.grid_of_tiles(&y, tiling, 64)?;
+    let (x, w) = (gpu.view(x)?, gpu.view(w)?);
+    lowbit::launch!(grid, product_kernel::<X, W>, x, w, gpu.view_mut(&mut y)?, tiling)?;
+    Ok(y)
 }
 
-/// Runs on the device that the first argument names, or through the model of the chip that it names.
-/// With none, that is `sm_89`.
+/// Runs on the device that the first argument names, or on the first wgpu adapter.
 pub fn main() -> lowbit::Result<()> {
-    let name = std::env::args().nth(1).unwrap_or("sm_89".into());
-    let device = match name.parse::<Target>() {
-        Ok(target) => Device::parse("wgpu")?.modelling(target)?,
-        Err(_) => Device::parse(&name)?,
-    };
-    let ones = device.tensor(&[1.0f32; 16 * 64], [16, 64])?.cast(DType::BF16)?;
-    println!("{:?}", multiply(&ones, &ones)?.map(|product| product.to_vec::<f32>()));
+    let device = Device::parse(&std::env::args().nth(1).unwrap_or("wgpu".into()))?;
+    let x = device.tensor(&[2.0f32; 3 * 96], [3, 96])?.quantize(Scheme::MXFP8)?;
+    let w = device.tensor(&[0.5f32; 2 * 96], [2, 96])?.quantize(Scheme::MXFP4)?;
+    let y = product::<E4M3, E2M1>(&x, &w)?.to_vec::<f32>()?;
+    assert_eq!(y, [96.0; 6]);
+    println!("{y:?}");
     Ok(())
 }

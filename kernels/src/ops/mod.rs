@@ -4,3 +4,4 @@ pub mod attention;
 pub mod cast;
 pub mod matmul;
 pub mod quantize;
+pub mod tile_check;

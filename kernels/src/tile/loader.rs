@@ -112,6 +112,7 @@ impl Loader {
         self.fetch_rows(view, j, |row| i * rows + row);
     }
 
+    #[allow(dead_code, reason = "only its expansion is called")]
     fn fetch_run(&mut self, view: &AnyView, #[comptime] load: usize, row: usize, j: usize) {
         let (shape, kind) = comptime![(self.shape, self.kind)];
         require(comptime![view.kind == kind], comptime![ANOTHER_VIEW.to_owned()]);

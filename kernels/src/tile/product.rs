@@ -36,8 +36,7 @@ pub fn mma(a: &Staged, b: &Staged) -> Tile {
 pub fn mma_into(sums: &mut Tile, a: &Staged, b: &Staged) {
     if comptime![a.storage.has_factors() || b.storage.has_factors()] {
         check_shapes(&*sums, comptime![a.storage.shape], b);
-        let total = sums.zip(&mma(a, b), |sum, product| sum + product);
-        sums.assign(&total);
+        sums.update(&mma(a, b), |sum, product| sum + product);
     } else {
         add_unscaled(sums, a, b);
     }
@@ -61,8 +60,7 @@ pub fn mma_tile_into(sums: &mut Tile, a: &Tile, b: &Staged, #[comptime] precisio
             let mut product = Tile::zeros(right.shape.height(), tiling);
             add_from_registers(&mut product, a, b, precision);
             let scaled = product.map_indexed(|_row, col, sum| sum * b.factor(col));
-            let total = sums.zip(&scaled, |sum, product| sum + product);
-            sums.assign(&total);
+            sums.update(&scaled, |sum, product| sum + product);
         } else {
             add_from_registers(sums, a, b, precision);
         }
@@ -99,7 +97,7 @@ fn add_unscaled(sums: &mut Tile, a: &Staged, b: &Staged) {
     check_shapes(&*sums, left.shape, b);
     if comptime![!fits(sums.cols, tiling, left.shape, b.storage.shape)] {
         // The kernel has been refused.
-    } else if tiling.mma.is_some() {
+    } else if tiling.has_instruction() {
         let (chunk, rows) = (tiling.chunk(depth), tiling.unit_rows());
         let count = chunk / 2;
         #[unroll]
@@ -149,7 +147,7 @@ fn add_plain_step(sums: &mut Tile, a: &Staged, b: &Staged, col: usize) {
 fn add_from_registers(sums: &mut Tile, a: &Tile, b: &Staged, #[comptime] precision: Format) {
     let (tiling, depth) = comptime![(a.tiling, a.cols)];
     let (chunk, rows) = (tiling.chunk(depth), tiling.unit_rows());
-    if tiling.mma.is_some() {
+    if tiling.has_instruction() {
         let format = comptime![b.storage.format];
         let terms = comptime![(precision.mantissa_bits + 1).div_ceil(format.mantissa_bits + 1)];
         let (terms, count) = (terms as usize, chunk / 2);
@@ -212,7 +210,7 @@ fn take_term(
 #[cube]
 fn add_chunk(sums: &mut Tile, left: &Array<u32>, #[comptime] terms: usize, b: &Staged, col: usize) {
     let (tiling, cols, right) = comptime![(sums.tiling, sums.cols, b.storage)];
-    let mma = comptime![tiling.mma.expect("the caller checked")];
+    let mma = tiling.mma();
     let (chunk, rows) = (tiling.chunk(right.shape.depth()), tiling.unit_rows());
     // One instruction gives each lane this many columns of this many rows.
     let (down, across) = (mma.band_rows(), mma.sums() / mma.band_rows());

@@ -129,6 +129,11 @@ impl Tile {
     pub fn zip(&self, other: &Tile, f: impl Fn(f32, f32) -> f32) -> Tile {
         unexpanded!()
     }
+
+    /// [`Tile::zip`], in place.
+    pub fn update(&mut self, other: &Tile, f: impl Fn(f32, f32) -> f32) {
+        unexpanded!()
+    }
 }
 
 impl TileExpand {
@@ -173,6 +178,16 @@ impl TileExpand {
         self.build(scope, |i, j| {
             f(scope, self.__expand_get_method(scope, i, j), other.__expand_get_method(scope, i, j))
         })
+    }
+
+    pub fn __expand_update_method(
+        &mut self,
+        scope: &Scope,
+        other: &Self,
+        f: impl Fn(&Scope, Float, Float) -> Float,
+    ) {
+        let updated = self.__expand_zip_method(scope, other, f);
+        self.__expand_assign_method(scope, &updated);
     }
 
     /// The tile's rows that this unit holds.

@@ -24,6 +24,7 @@ impl AnyViewMut {
     }
 
     /// Writes this unit's row number `i` of a tile to a row of the view.
+    #[allow(dead_code, reason = "only its expansion is called")]
     fn store_row(&mut self, row: usize, j: usize, tile: &Tile, #[comptime] i: usize) {
         let (tiling, cols) = comptime![(tile.tiling, tile.cols)];
         let (chunk, across) = (tiling.chunk(cols), tiling.unit_cols(cols));
@@ -40,6 +41,7 @@ impl AnyViewMut {
 
     /// The same for a view whose writes are longer than a chunk. The lanes of each row exchange
     /// their values through `shared`, and each takes whole runs.
+    #[allow(dead_code, reason = "only its expansion is called")]
     fn regroup_row(
         &mut self,
         row: usize,

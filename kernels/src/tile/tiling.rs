@@ -107,6 +107,14 @@ impl Tiling {
         }
     }
 
+    pub(super) fn has_instruction(self) -> bool {
+        self.mma.is_some()
+    }
+
+    pub(super) fn mma(self) -> Mma {
+        self.mma.expect("the caller asked whether there is an instruction")
+    }
+
     /// The units that share a row.
     pub(super) fn lanes(self) -> usize {
         self.mma.map_or(PLAIN_LANES, Mma::groups)
@@ -167,8 +175,8 @@ impl TileShape {
 /// Which of its row's lanes this unit is.
 #[cube]
 pub(super) fn lane(#[comptime] tiling: Tiling) -> usize {
-    if tiling.mma.is_some() {
-        lane_group(comptime![tiling.mma.unwrap()])
+    if tiling.has_instruction() {
+        lane_group(tiling.mma())
     } else {
         UNIT_POS as usize % PLAIN_LANES
     }
@@ -177,8 +185,8 @@ pub(super) fn lane(#[comptime] tiling: Tiling) -> usize {
 /// The tile's row that is this unit's row number `i`.
 #[cube]
 pub(super) fn unit_row(#[comptime] i: usize, #[comptime] tiling: Tiling) -> usize {
-    let first = if tiling.mma.is_some() {
-        let mma = comptime![tiling.mma.unwrap()];
+    let first = if tiling.has_instruction() {
+        let mma = tiling.mma();
         UNIT_POS as usize / mma.wave() * (tiling.unit_rows() * mma.strip()) + lane_row(mma)
     } else {
         UNIT_POS as usize / PLAIN_LANES

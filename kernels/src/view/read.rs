@@ -137,6 +137,11 @@ impl AnyView {
 }
 
 impl ViewType {
+    /// The same, with any whole-tensor scale left out.
+    pub fn without_global(self) -> Self {
+        Self { scales: self.scales.map(|scales| ScaleType { global: false, ..scales }), ..self }
+    }
+
     /// The most adjacent values of a run of `len` that are sure to lie in one block.
     pub fn values_sharing_a_scale(self, len: usize) -> usize {
         let width = self.scales.and_then(|scales| scales.width);

@@ -6,7 +6,7 @@ use crate::isa::convert::{Range, encode};
 use crate::packing::{code_at, part, word_group, word_of, words_for};
 use crate::{Scales, require};
 use cubecl::prelude::*;
-use lowbit_formats::codec::ONE;
+use lowbit_formats::codec::{MAGNITUDE, NAN, ONE};
 use lowbit_formats::exact::{Floats, multiply};
 use lowbit_formats::scale::{block_scale_of_code, is_divisor, scale_code};
 use lowbit_formats::{Format, Overflow, Scheme};
@@ -46,7 +46,7 @@ impl AnyViewMut {
         self.view.run_of(index, comptime![self.writes.run])
     }
 
-    /// Writes one value. The view must have been launched `by_value`.
+    /// Writes one value. The view must have been made with `Writing::BY_VALUE`.
     pub fn set(&mut self, row: usize, col: usize, value: f32) {
         let mut values = Values::zeros(1usize);
         values.set(0usize, value);
@@ -104,13 +104,17 @@ impl AnyViewMut {
         } else {
             self.view.scale(row, col).to_bits()
         };
-        // A scale that cannot divide gives zero codes, which read back as zero or NaN.
+        // A scale that cannot divide gives zero codes, which read back as zero or NaN. But a scale
+        // that stays may be zero under a value that is not, and then that value is out of reach.
+        let flags =
+            comptime![writes.new_scales.is_none() && writes.overflow == Overflow::NonFinite];
         let usable = is_divisor(scale);
         let divisor = select(usable, scale, ONE);
         #[unroll]
         for i in first..first + len {
             let quotient = divide(values.get(i), divisor, writes.division(), target);
-            values.set(i, f32::from_bits(select(usable, quotient.to_bits(), 0u32)));
+            let lost = select(((values.get(i).to_bits() & MAGNITUDE) != 0) & flags, NAN, 0u32);
+            values.set(i, f32::from_bits(select(usable, quotient.to_bits(), lost)));
         }
     }
 
@@ -185,8 +189,8 @@ impl Writes {
                 "a view of {scheme} is written in whole blocks of {multiple} values, not {len}"
             ),
             None => format!(
-                "this view is written in multiples of {multiple} values, not {len}: launch it \
-                 `by_value`, or with `in_multiples_of`"
+                "this view is written in multiples of {multiple} values, not {len}: make it with \
+                 `Writing::BY_VALUE` or `Writing::multiples_of`"
             ),
         }
     }

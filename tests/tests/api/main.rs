@@ -15,6 +15,7 @@ mod planning;
 mod ptx;
 mod scalars;
 mod tensors;
+mod views;
 
 use lowbit::Device;
 

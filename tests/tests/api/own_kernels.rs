@@ -17,8 +17,24 @@ fn rmsnorm_conforms_everywhere() -> Result<()> {
 
 #[test]
 fn a_tile_multiplies_on_every_matrix_instruction() -> Result<()> {
-    assert!(examples::check_tile(&kernel_devices()?)? >= 6);
+    assert!(examples::check_instruction(&kernel_devices()?)? >= 6);
     Ok(())
+}
+
+#[test]
+fn views_read_and_write_runs_and_values_with_the_bits_of_the_built_in_operations() -> Result<()> {
+    let device = Device::parse("wgpu")?;
+    examples::vocabulary::check_runs(&device)?;
+    examples::vocabulary::check_values(&device)
+}
+
+#[test]
+fn tiles_multiply_with_no_matrix_instruction() -> Result<()> {
+    let device = Device::parse("wgpu")?;
+    examples::vocabulary::check_tiles(&device)?;
+    let within_default_limits = device.modelling(Target::WGSL)?;
+    examples::check_tile(&within_default_limits)?;
+    examples::check_attention(&within_default_limits)
 }
 
 #[test]

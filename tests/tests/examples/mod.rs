@@ -1,6 +1,9 @@
 //! The manual's example kernels, and the checks of their results.
 
 #[allow(dead_code, reason = "its `main`")]
+#[path = "../../../crates/lowbit/examples/attention.rs"]
+pub mod attention;
+#[allow(dead_code, reason = "its `main`")]
 #[path = "../../../crates/lowbit/examples/rmsnorm.rs"]
 pub mod rmsnorm;
 #[allow(dead_code, reason = "its `main`")]
@@ -9,6 +12,9 @@ pub mod swiglu;
 #[allow(dead_code, reason = "its `main`")]
 #[path = "../../../crates/lowbit/examples/tile.rs"]
 pub mod tile;
+
+mod instruction;
+pub mod vocabulary;
 
 use lowbit::*;
 use lowbit_conformance::{Random, expect_quantized_near};
@@ -67,14 +73,32 @@ pub fn check_rmsnorm(devices: &[Device]) -> Result<()> {
     Ok(())
 }
 
+pub fn check_tile(device: &Device) -> Result<()> {
+    let (x, w) = (Random::new(5).integers(70 * 96, 4), Random::new(6).integers(130 * 96, 4));
+    let dot = |i: usize| (0..96).map(|k| x[i / 130 * 96 + k] * w[i % 130 * 96 + k]).sum::<f32>();
+    let upload = |values: &[f32], scheme| {
+        Device::host().tensor(values, [values.len() / 96, 96])?.quantize(scheme)?.to_device(device)
+    };
+    let (codes, weights) = (upload(&x, Scheme::MXFP8)?, upload(&w, Scheme::MXFP4)?);
+    let product = tile::product::<E4M3, E2M1>(&codes, &weights)?.to_vec::<f32>()?;
+    assert!(product == (0..70 * 130).map(dot).collect::<Vec<_>>(), "{device}");
+    Ok(())
+}
+
+pub fn check_attention(device: &Device) -> Result<()> {
+    let error = attention::largest_error::<E2M1>(device, Scheme::NVFP4)?;
+    assert!(error < 1e-4, "{device}: {error}");
+    Ok(())
+}
+
 /// Gives how many of the devices have a matrix instruction.
-pub fn check_tile(devices: &[Device]) -> Result<usize> {
+pub fn check_instruction(devices: &[Device]) -> Result<usize> {
     let (x, w) = (Random::new(5).integers(16 * 64, 7), Random::new(6).integers(16 * 64, 7));
     let dot = |i: usize| (0..64).map(|k| x[i / 16 * 64 + k] * w[i % 16 * 64 + k]).sum::<f32>();
     let mut multiplied = 0;
     for device in devices {
         let upload = |values: &[f32]| device.tensor(values, [16, 64])?.cast(DType::BF16);
-        if let Some(product) = tile::multiply(&upload(&x)?, &upload(&w)?)? {
+        if let Some(product) = instruction::multiply(&upload(&x)?, &upload(&w)?)? {
             assert_eq!(product.to_vec::<f32>()?, (0..256).map(dot).collect::<Vec<_>>(), "{device}");
             multiplied += 1;
         }

@@ -9,7 +9,9 @@ fn the_examples_conform(chip: &str) {
         let devices = std::slice::from_ref(device);
         examples::check_swiglu(devices)?;
         examples::check_rmsnorm(devices)?;
-        assert_eq!(examples::check_tile(devices)?, 1);
+        assert_eq!(examples::check_instruction(devices)?, 1);
+        examples::vocabulary::check_runs(device)?;
+        examples::vocabulary::check_values(device)?;
         Ok(())
     });
 }
@@ -22,6 +24,32 @@ fn the_examples_conform_on_cuda() {
 #[test]
 fn the_examples_conform_on_hip() {
     the_examples_conform("gfx942");
+}
+
+fn tiles_multiply(chip: &str) {
+    on(chip, |device| {
+        assert!(device.launcher()?.tiling(16, &[])?.instruction().is_some());
+        examples::vocabulary::check_tiles(device)?;
+        examples::check_tile(device)?;
+        examples::check_attention(device)?;
+        assert_eq!(device.fallbacks(), [""; 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn tiles_multiply_on_mma_sync() {
+    tiles_multiply("sm_89");
+}
+
+#[test]
+fn tiles_multiply_on_mfma() {
+    tiles_multiply("gfx942");
+}
+
+#[test]
+fn tiles_multiply_on_wmma() {
+    tiles_multiply("gfx1201");
 }
 
 const UNITS: usize = 128;

@@ -22,11 +22,13 @@ pub use lowbit_kernels::ops::matmul::Tuning;
 pub use lowbit_kernels::source::KernelSource;
 use lowbit_kernels::source::offline_properties;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 pub(crate) use verdicts::Verdicts;
 
 /// Buffers are rounded up to this, so that a kernel's last access stays inside.
 const GRANULE: usize = 128;
+/// The multiprocessors assumed of a GPU that does not say.
+const USUAL_MULTIPROCESSORS: usize = 32;
 /// Kernels index with 32 bits, and need room to overshoot.
 const MAX_VALUES: usize = 1 << 31;
 
@@ -233,6 +235,16 @@ impl Gpu {
     /// The buffers that a kernel may bind, besides its scalars. WebGPU promises only seven.
     pub(crate) fn max_bindings(&self) -> usize {
         self.client().map_or(usize::MAX, |it| it.properties().hardware.max_bindings as usize)
+    }
+
+    /// The multiprocessors to keep busy. A software adapter has the host's cores.
+    pub(crate) fn multiprocessors(&self) -> usize {
+        static CORES: LazyLock<usize> =
+            LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+        let reported =
+            self.client().and_then(|it| it.properties().hardware.num_streaming_multiprocessors);
+        let of_gpu = reported.map_or(USUAL_MULTIPROCESSORS, |count| count as usize);
+        if self.target.on_cpu() { *CORES } else { of_gpu }
     }
 
     /// Folds `cubes` into as many axes as the device needs. There may be a few too many.

@@ -2,6 +2,8 @@
 
 mod fusion;
 pub mod packed;
+mod tiling;
+mod views;
 
 use crate::error::{Error, Result, shape_error};
 use crate::runtime::Access;
@@ -11,15 +13,20 @@ use lowbit_kernels::packing::{word_group, words_for};
 use lowbit_kernels::{InputLaunch, ScalesLaunch};
 
 pub use crate::gpu::Argument;
-pub use crate::runtime::{Grid, Launcher};
+pub use crate::runtime::{Grid, Launcher, Writing};
 pub use fusion::Fusion;
 pub use lowbit_formats::scale::{block_scale_of_code, scale_code};
 pub use lowbit_kernels::isa::convert::{Range, decode, encode};
 pub use lowbit_kernels::isa::{Target, mma, team};
 pub use lowbit_kernels::packing::{RUN, word_of};
 pub use lowbit_kernels::quantize::{BlockOutput, Patch};
-pub use lowbit_kernels::{Input, Scales, Words, WordsArg, require};
 pub use packed::Packed;
+pub use lowbit_kernels::view::{
+    AnyView, AnyViewLaunch, AnyViewMut, AnyViewMutLaunch, IntView, IntViewLaunch, IntViewMut,
+    IntViewMutLaunch, Run, ScaleType, Typed, Values, View, ViewMut, ViewType,
+};
+pub use lowbit_kernels::{Input, Scales, Words, WordsArg, require, tile};
+pub use views::Writable;
 
 impl Launcher<'_> {
     /// An [`Input`] that is loaded in multiples of [`RUN`] values. Any strides will do.

@@ -7,7 +7,9 @@ mod launcher;
 pub(crate) mod mirror;
 mod op;
 pub(crate) mod self_check;
+mod views;
 
 pub(crate) use arguments::Access;
 pub use launcher::{Grid, Launcher};
 pub use op::{Io, Op, Prepared};
+pub use views::Writing;

@@ -136,7 +136,7 @@ impl Problem {
     pub(super) fn cache_row(&self, work: &Work, key: usize) -> usize {
         let page_size = comptime![self.kind.page_size];
         if page_size.is_some() {
-            let size = comptime![page_size.unwrap()];
+            let size = comptime![page_size.unwrap_or(1)];
             let page = self.sequences.page(work.sequence, key / size);
             let row = (page * self.kv_heads + work.kv_head) * size + key % size;
             select(key < work.end_key && page < self.page_count, row, NO_ROW)

@@ -81,14 +81,13 @@ pub fn tiled_attention(
             scores.assign(&masked);
         }
 
-        let raised = maximum.zip(&scores.row_max(), |old, new| f32::max(old, new));
+        let raised = maximum.zip(&scores.row_max(), |old, new| old.max(new));
         let decay = maximum.zip(&raised, |old, new| exp2(old - new, target));
         let weights = scores.zip(&raised, |score, top| exp2(score - top, target) * lift);
-        let kept = total.zip(&decay, |total, decay| total * decay);
-        total.assign(&kept.zip(&weights.row_sum(), |kept, added| kept + added));
+        total.update(&decay, |total, decay| total * decay);
+        total.update(&weights.row_sum(), |total, added| total + added);
         maximum.assign(&raised);
-        let decayed = sums.zip(&decay, |sum, decay| sum * decay);
-        sums.assign(&decayed);
+        sums.update(&decay, |sum, decay| sum * decay);
 
         let staged_values = values.stage(v);
         keys.fetch_rows(k, 0usize, |key| problem.cache_row(&work, first + plan.keys + key));
@@ -111,7 +110,7 @@ fn lacks_a_page(problem: &Problem, work: &Work, #[comptime] tiling: Tiling) -> b
     let mut lacking = 0u32;
     let page_size = comptime![problem.kind.page_size];
     if page_size.is_some() {
-        let (size, units) = comptime![(page_size.unwrap(), tiling.units())];
+        let (size, units) = comptime![(page_size.unwrap_or(1), tiling.units())];
         let pages = (work.end_key + (size - 1)) / size;
         for page in range_stepped(work.first_key / size + UNIT_POS as usize, pages, units) {
             let key = usize::max(page * size, work.first_key);

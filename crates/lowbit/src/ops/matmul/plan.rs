@@ -11,7 +11,6 @@ use lowbit_kernels::ops::matmul::{
     BlockScales, MmaPlan, OperandType, Request, StreamedPlan, TiledPlan, WgmmaPlan,
 };
 use lowbit_kernels::packing::{RUN, word_group};
-use std::{sync::LazyLock, thread::available_parallelism};
 
 /// Slices of K start on a multiple of every stage depth and block width.
 const SLICE_STEP: usize = 256;
@@ -19,11 +18,6 @@ const SLICE_STEP: usize = 256;
 const SHORTEST_SLICE: usize = 512;
 /// Keeps the loop over slices, and its rounding error, short.
 const MAX_SLICES: usize = 1 << 15;
-/// The multiprocessors assumed of a GPU that does not say.
-const USUAL_MULTIPROCESSORS: usize = 32;
-
-/// What a software adapter runs on.
-static CORES: LazyLock<usize> = LazyLock::new(|| available_parallelism().map_or(1, usize::from));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kernel {
@@ -161,14 +155,7 @@ impl Plan {
         let tiles = (work.batches * work.m.div_ceil(rows) + groups) * work.n.div_ceil(cols);
 
         // K is split to give every multiprocessor work, and to keep within the loop limit.
-        let reported = gpu
-            .client()
-            .and_then(|client| client.properties().hardware.num_streaming_multiprocessors);
-        let multiprocessors = if target.on_cpu() {
-            *CORES
-        } else {
-            reported.map_or(USUAL_MULTIPROCESSORS, |count| count as usize)
-        };
+        let multiprocessors = gpu.multiprocessors();
         let resident = if target.on_cpu() || matches!(kernel, Kernel::Wgmma(_)) { 1 } else { 2 };
         let for_speed = match tuning.slices {
             Some(slices) => work.k.div_ceil(slices.clamp(1, MAX_SLICES)),
