@@ -36,7 +36,8 @@ pub fn strided(axes: &Sequence<Axis>, index: usize) -> usize {
 /// A tensor that a kernel reads, as rows of `cols` values. Leading axes are counted as rows.
 #[derive(CubeType, CubeLaunch)]
 pub struct Input {
-    pub(crate) words: Words,
+    /// Its memory.
+    pub words: Words,
     offset: usize,
     row_axes: Sequence<Axis>,
     /// The length of a row.
@@ -48,9 +49,10 @@ pub struct Input {
     /// Whether rows are dense, start on whole accesses, and end on them or in zeros. If not, values
     /// are gathered one by one.
     #[cube(comptime)]
-    pub(crate) aligned: bool,
+    pub aligned: bool,
+    /// The chip.
     #[cube(comptime)]
-    pub(crate) target: Target,
+    pub target: Target,
 }
 
 #[cube]
@@ -165,7 +167,8 @@ impl Input {
 /// The scales of a quantized tensor, looked up by the position of a value.
 #[derive(CubeType, CubeLaunch)]
 pub struct Scales {
-    stored: Input,
+    /// One for each block.
+    pub stored: Input,
     global: ComptimeOption<Input>,
     /// The rows of each matrix. Tiles do not span matrices.
     height: usize,

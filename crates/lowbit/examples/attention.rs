@@ -19,7 +19,8 @@ fn attention_kernel<E: Element>(
     out: &mut ViewMut<f32>,
     #[comptime] tiling: Tiling,
 ) {
-    let (i, shape) = (CUBE_POS, tiling.shape(KEYS, HEAD));
+    let i = CUBE_POS;
+    let shape = tiling.shape(KEYS, HEAD);
     let queries = q.tile(i, 0usize, tiling.shape(QUERIES, HEAD));
     let scale = 1.0f32 / f32::sqrt(q.cols as f32);
     // The queries are the last tokens of the cache.

@@ -2,7 +2,7 @@
 
 use super::registers::Tile;
 use super::staged::{Staged, Storage};
-use super::tiling::{TileShape, Tiling, lane, lane_col, unit_row};
+use super::tiling::{PLAIN_STEP, TileShape, Tiling, lane, lane_col, unit_row};
 use crate::isa::convert::{Range, encode};
 use crate::isa::mma::{lane_row, multiply_by_rows};
 use crate::isa::widen::take_bf16;
@@ -10,9 +10,6 @@ use crate::packing::{copy, part};
 use crate::require;
 use cubecl::prelude::*;
 use lowbit_formats::{Format, Overflow};
-
-/// The values along the sum that one step takes where there is no matrix instruction.
-const PLAIN_STEP: usize = 8;
 
 /// `A·Bᵀ`, with both operands' scales applied. A has its tiling's rows, and as many columns as B.
 #[cube]

@@ -15,6 +15,8 @@ use lowbit_formats::Format;
 pub(super) const SIDE: usize = 16;
 /// The lanes that share a row where there is no matrix instruction.
 const PLAIN_LANES: usize = 8;
+/// The values along the sum that one step takes there.
+pub(super) const PLAIN_STEP: usize = 8;
 
 /// Why a cube cannot hold tiles of some height.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -69,6 +71,12 @@ impl Tiling {
     /// that is `cols` wide.
     pub fn left_bytes(self, cols: usize) -> usize {
         self.mma.map_or(Storage::of_tile(self.shape(self.rows, cols)).bytes(), |_| 0)
+    }
+
+    /// The loop iterations that each unit runs in a product over `depth` columns. See
+    /// [`Target::max_iterations`].
+    pub fn iterations(self, depth: usize) -> usize {
+        self.mma.map_or(depth / PLAIN_STEP + 1, |_| 0)
     }
 
     /// The chip.

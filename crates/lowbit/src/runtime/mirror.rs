@@ -28,3 +28,18 @@ impl Scaling {
         Ok(Self { scales: self.scales.mirrored(to)?, global: global.transpose()?, ..*self })
     }
 }
+
+impl crate::tensor::Operand<'_> {
+    pub(crate) fn mirrored(self, to: &Device) -> Result<crate::tensor::Value> {
+        let codes = self.codes().mirrored(to)?;
+        Ok(match self.quantized() {
+            Some(it) => crate::tensor::Quantized {
+                codes,
+                scaling: it.scaling.mirrored(to)?,
+                scheme: it.scheme,
+            }
+            .into(),
+            None => codes.into(),
+        })
+    }
+}

@@ -1,13 +1,16 @@
 //! Attention over a key-value cache. It is written on the public API alone.
 
-mod gpu;
 mod host;
+mod launch;
+mod plan;
 mod problem;
+mod self_check;
 
 use crate::backend::Device;
 use crate::error::Result;
 use crate::runtime::{Io, Launcher, Op, Prepared};
 use crate::tensor::{Operand, Spec, Tensor};
+use launch::Launches;
 use lowbit_formats::DType;
 use problem::Problem;
 use std::fmt;
@@ -20,7 +23,7 @@ use std::fmt;
 /// ```
 /// use lowbit::{Attention, Device, Scheme};
 ///
-/// let device = Device::host();
+/// let device = Device::auto()?;
 /// let q = device.tensor(&[0.5f32; 4 * 64], [1, 4, 1, 64])?;
 /// let cache = device.tensor(&[2.0f32; 2 * 8 * 64], [1, 2, 8, 64])?.quantize(Scheme::MXFP4)?;
 /// let result = Attention::new(&q, &cache, &cache).causal().run()?;
@@ -181,13 +184,14 @@ pub struct AttentionOp {
 /// What [`AttentionOp`] works out before its first run.
 pub struct AttentionPlan {
     problem: Problem,
-    path: AttentionPath,
+    /// `None` if the host does the work.
+    launches: Option<Launches>,
 }
 
 impl AttentionPlan {
     /// The kernel and instruction that it takes.
     pub fn path(&self) -> AttentionPath {
-        self.path.clone()
+        self.launches.as_ref().map_or_else(|| host::path(&self.problem), |it| it.schedule.path())
     }
 }
 
@@ -201,15 +205,20 @@ impl Op for AttentionOp {
 
     fn plan(&self, inputs: &[Spec], _: &[Spec], device: &Device) -> Result<AttentionPlan> {
         let problem = Problem::new(self, inputs)?;
-        let path = match device.info().target {
-            Some(_) => gpu::path(&problem, device)?,
-            None => host::path(&problem),
-        };
-        Ok(AttentionPlan { problem, path })
+        let proven = |gpu| self_check::proven(self, &problem, inputs, &gpu);
+        let schedule = device.launcher().ok().map(proven).transpose()?.flatten();
+        let launches = schedule.map(|it| Launches::new(&problem, it, device)).transpose()?;
+        Ok(AttentionPlan { problem, launches })
     }
 
     fn launch(&self, plan: &mut AttentionPlan, gpu: &Launcher, io: Io<Self>) -> Result<()> {
-        gpu::launch(&plan.problem, gpu, io)
+        match &mut plan.launches {
+            Some(launches) => launches.launch(&plan.problem, gpu, io.inputs, &mut io.outputs[0]),
+            None => Err(crate::error::Error::Unsupported {
+                device: gpu.device().to_string(),
+                action: "run attention: no kernel passes its self-check".into(),
+            }),
+        }
     }
 
     fn host(&self, plan: &mut AttentionPlan, io: Io<Self>) -> Result<()> {
