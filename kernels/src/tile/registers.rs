@@ -3,6 +3,7 @@
 use super::tiling::{SIDE, Tiling, lane, lane_col, unit_row};
 use crate::isa::team::{Fold, reduce_strided};
 use crate::require;
+use crate::requirement::require_cube_of;
 use crate::view::{Float, Values, ValuesExpand};
 use cubecl::{prelude::*, unexpanded};
 
@@ -103,12 +104,7 @@ impl Tile {
 /// With any other number of units, some values would belong to none.
 #[cube]
 pub(super) fn check_units(#[comptime] tiling: Tiling) {
-    let needed = tiling.units();
-    let found = crate::cube_units().comptime();
-    require(
-        needed == found,
-        comptime![format!("these tiles need cubes of {needed} units, not {found}")],
-    );
+    require_cube_of(tiling.units(), "Tiling");
 }
 
 // `#[cube]` cannot declare a function that takes a closure, so these have their two halves written out.

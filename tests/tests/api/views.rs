@@ -72,7 +72,7 @@ fn a_kernel_that_breaks_a_rule_of_views_or_tiles_is_told_which() -> Result<()> {
         "a multiple of 16, not 24",
         "not 16 by 16, 16 by 32",
         "16 rows, not 32",
-        "units, not 8",
+        "but the cube has 8",
     ];
     for target in [Target::WGSL, Target::SM_89] {
         let device = Device::offline(target);

@@ -20,12 +20,12 @@ pub use lowbit_kernels::isa::convert::{Range, decode, encode};
 pub use lowbit_kernels::isa::{Target, mma, team};
 pub use lowbit_kernels::packing::{RUN, word_of};
 pub use lowbit_kernels::quantize::{BlockOutput, Patch};
-pub use packed::Packed;
 pub use lowbit_kernels::view::{
     AnyView, AnyViewLaunch, AnyViewMut, AnyViewMutLaunch, IntView, IntViewLaunch, IntViewMut,
     IntViewMutLaunch, Run, ScaleType, Typed, Values, View, ViewMut, ViewType,
 };
 pub use lowbit_kernels::{Input, Scales, Words, WordsArg, require, tile};
+pub use packed::Packed;
 pub use views::Writable;
 
 impl Launcher<'_> {
