@@ -61,7 +61,7 @@ pub fn run(options: &Options) -> Result {
     }
     let device = Device::parse(&options.device)?;
     let hardware = device.info().kind == DeviceKind::Gpu;
-    let burn = (!options.no_peers).then(|| burn_peer::open(&device)).transpose()?;
+    let burn_device = (!options.no_peers).then(|| burn_peer::open(&device)).transpose()?;
     let decode = |heads: usize, kv_heads: usize, head_size: usize| {
         let tokens = options.tokens;
         let enough = CACHED_VALUES.div_ceil(2 * kv_heads * tokens * head_size);
@@ -86,7 +86,7 @@ pub fn run(options: &Options) -> Result {
         ("prompt, SmolLM2", prompt(smollm)),
     ] {
         let work = Work::new(shape);
-        let burn = burn.as_ref().and_then(|burn| fastest(work.burn(burn)));
+        let burn = burn_device.as_ref().and_then(|burn| fastest(work.burn(burn)));
         let Shape { batch, heads, kv_heads, queries, tokens, head_size } = shape;
         let sizes = [batch, heads, kv_heads, queries, tokens, head_size];
         let script = |python| run_python(python, include_str!("../attention.py"), &sizes);
@@ -105,6 +105,11 @@ pub fn run(options: &Options) -> Result {
             let title = format!("{name}, {batch} × {tokens}, {cache}: {speed} ({path})");
             let on_wgsl = device.info().target.is_some_and(|target| !target.is_native());
             row(&title, seconds, burn.as_ref(), (decoding && on_wgsl).then_some(2.0));
+            if let Some(through) = &burn_device {
+                let seconds = work.lowbit_on_burn(through, query_type(&device), scheme)?;
+                let title = format!("{name}, {batch} × {tokens}, {cache}, through Burn");
+                row(&title, seconds, burn.as_ref(), (decoding && on_wgsl).then_some(2.0));
+            }
             if pytorch.is_some() {
                 let target = (decoding && scheme == Some(Scheme::FP8_ROW)).then_some(1.7);
                 row(&title, seconds, pytorch.as_ref(), target);
@@ -119,6 +124,11 @@ fn copy_rate(device: &Device, size: usize) -> Result<f64> {
     // A view that starts past the first row is dense, and must be copied to stand alone.
     let tail = device.zeros(DType::F32, [size / 4096 + 1, 1024])?.slice(0, 1..size / 4096 + 1)?;
     Ok(2.0 * size as f64 / time(|| Ok(tail.contiguous()?), || Ok(device.sync()?))?)
+}
+
+fn query_type(device: &Device) -> DType {
+    let native = device.info().target.is_some_and(|target| target.is_native());
+    if native { DType::BF16 } else { DType::F32 }
 }
 
 struct Measured {
@@ -158,6 +168,17 @@ impl Work {
         })
     }
 
+    /// Checks a result that was computed from a cache in `scheme`, or else in bf16.
+    fn check_cached(&self, result: &[f32], scheme: Option<Scheme>) -> Result {
+        let Shape { kv_heads, tokens, head_size, .. } = self.shape;
+        let held = |values: &[f32]| {
+            let plain = Device::host().tensor(values, [kv_heads, tokens, head_size])?;
+            let Some(scheme) = scheme else { return floats(&plain) };
+            floats(&plain.quantize(scheme)?.dequantize(DType::F32)?)
+        };
+        check(self.is_right(result, &held(&self.k)?, &held(&self.v)?), "attention")
+    }
+
     /// Checks and times lowbit, with a cache in `scheme` or else in bf16.
     fn lowbit(&self, device: &Device, scheme: Option<Scheme>) -> Result<Measured> {
         let Shape { batch, heads, kv_heads, queries, tokens, head_size } = self.shape;
@@ -165,19 +186,12 @@ impl Work {
             let one = device.tensor(values, [heads, rows, head_size])?.cast(dtype)?;
             one.broadcast(&[batch, heads, rows, head_size])?.contiguous()
         };
-        let native = device.info().target.is_some_and(|target| target.is_native());
-        let q = upload(&self.q, heads, queries, if native { DType::BF16 } else { DType::F32 })?;
+        let q = upload(&self.q, heads, queries, query_type(device))?;
         let k = upload(&self.k, kv_heads, tokens, DType::BF16)?;
         let v = upload(&self.v, kv_heads, tokens, DType::BF16)?;
         let measure = |k: Operand, v: Operand, cache_bytes| -> Result<Measured> {
-            let held = |values: &[f32]| {
-                let plain = Device::host().tensor(values, [kv_heads, tokens, head_size])?;
-                let Some(scheme) = scheme else { return floats(&plain) };
-                floats(&plain.quantize(scheme)?.dequantize(DType::F32)?)
-            };
             let attention = Attention::new(&q, k, v).causal();
-            let result = floats(&attention.run()?)?;
-            check(self.is_right(&result, &held(&self.k)?, &held(&self.v)?), "attention")?;
+            self.check_cached(&floats(&attention.run()?)?, scheme)?;
             let seconds = time(|| Ok(attention.run()?), || Ok(device.sync()?))?;
             Ok(Measured { seconds, cache_bytes, path: attention.path()?.to_string() })
         };
@@ -186,6 +200,38 @@ impl Work {
         };
         let (k, v) = (k.quantize(scheme)?, v.quantize(scheme)?);
         measure((&k).into(), (&v).into(), k.size_bytes() + v.size_bytes())
+    }
+
+    /// The same work as [`Work::lowbit`], on Burn's tensors.
+    fn lowbit_on_burn(
+        &self,
+        device: &burn::tensor::Device,
+        query_type: DType,
+        scheme: Option<Scheme>,
+    ) -> Result<f64> {
+        let Shape { batch, heads, kv_heads, queries, tokens, head_size } = self.shape;
+        // Burn has no bf16 kernels on WGSL, so values are converted and repeated on the host.
+        let upload = |values: &[f32], heads, rows, dtype: BurnType| {
+            let one = TensorData::new(values.to_vec(), [values.len()]).convert_dtype(dtype);
+            let (bytes, shape) = (one.as_bytes().repeat(batch), [batch, heads, rows, head_size]);
+            BurnTensor::<4>::from_data(
+                TensorData::from_bytes_vec(bytes, shape, dtype),
+                (device, dtype),
+            )
+        };
+        let query_type = if query_type == DType::BF16 { BurnType::BF16 } else { BurnType::F32 };
+        let q = upload(&self.q, heads, queries, query_type);
+        let [k, v] = [&self.k, &self.v].map(|it| upload(it, kv_heads, tokens, BurnType::BF16));
+        let measure = |attention: lowbit_burn::Attention| {
+            let result = attention.run()?.reshape([batch * heads * queries, head_size]);
+            self.check_cached(&burn_peer::floats_of(result)?, scheme)?;
+            time(|| Ok(attention.run()?), || Ok(device.sync()?))
+        };
+        let Some(scheme) = scheme else {
+            return measure(lowbit_burn::attention(&q, &k, &v).causal());
+        };
+        let (k, v) = (lowbit_burn::quantize(k, scheme)?, lowbit_burn::quantize(v, scheme)?);
+        measure(lowbit_burn::attention(&q, &k, &v).causal())
     }
 
     /// The times of each form of Burn's attention that works, in each type.

@@ -23,6 +23,38 @@ pub enum Error {
         /// What it was.
         found: DType,
     },
+    /// An operation's results differ from those asked for in number, kind or rank.
+    #[error("{op} gives ({found}), not ({asked})")]
+    Results {
+        /// The operation's type.
+        op: &'static str,
+        /// The types that its results have.
+        found: String,
+        /// The types that were asked for.
+        asked: String,
+    },
+    /// A result has a type that Burn's tensors lack.
+    #[error(
+        "result {output} of {op} is plain {dtype}, which Burn has no type for: have the operation write f32, f16, bf16 or a quantized tensor"
+    )]
+    NoBurnType {
+        /// The operation's type.
+        op: &'static str,
+        /// The number of the result, from 0.
+        output: usize,
+        /// Its type.
+        dtype: lowbit::DType,
+    },
+    /// An input needs a gradient, and the operation has none.
+    #[error(
+        "input {input} of {op} needs a gradient: give one with `apply_with_gradient`, or pass the tensor `without_autodiff()`"
+    )]
+    Tracked {
+        /// The operation's type.
+        op: &'static str,
+        /// The number of the input, from 0.
+        input: usize,
+    },
     /// The tensors are on a backend that this build of the plug-in does not serve.
     #[error(
         "lowbit cannot run on {0}: it needs CUDA, ROCm, wgpu or Flex, with that feature of lowbit-burn on"

@@ -16,6 +16,8 @@
 #[cfg(not(any(feature = "cube", feature = "flex")))]
 compile_error!("lowbit-burn needs a backend: turn on `cuda`, `rocm`, `wgpu` or `flex`");
 
+mod apply;
+mod attention;
 mod bridge;
 mod error;
 mod linear;
@@ -25,6 +27,8 @@ mod record;
 mod tensor;
 mod train;
 
+pub use apply::{BurnOp, Inputs, Outputs, apply, apply_with_gradient};
+pub use attention::{Attention, Cache, attention};
 pub use error::{Error, Result};
 pub use linear::QuantizedLinear;
 pub use lowbit::{DType, Scheme};

@@ -58,6 +58,10 @@ impl Shared {
         self.borrow_as(tensor, dtype)
     }
 
+    fn borrow_all(&self, tensors: Vec<BackendTensor<CubeBackend>>) -> Result<Vec<Tensor>> {
+        tensors.into_iter().map(|tensor| self.borrow(primitive(tensor))).collect()
+    }
+
     fn lend(&self, tensor: &Tensor) -> Result<CubeTensor> {
         let tensor = tensor.contiguous()?;
         let handle = tensor.handle().expect("results are beside their operands");
@@ -153,10 +157,8 @@ impl Bridge for CubeBackend {
     fn apply(op: &Op, mut inputs: Vec<BackendTensor<Self>>) -> Result<Vec<BackendTensor<Self>>> {
         let shared = Shared::of(&inputs[0].device())?;
         let outputs = match op {
-            Op::Run(_, kernel) => {
-                let borrowed = inputs.into_iter().map(|input| shared.borrow(primitive(input)));
-                kernel(&borrowed.collect::<Result<Vec<_>>>()?)?
-            }
+            Op::Run(_, kernel) => kernel(&shared.borrow_all(inputs)?)?,
+            Op::Apply(call) => (call.kernel)(&shared.borrow_all(inputs)?)?,
             Op::Import(packing) => {
                 packing.pack(&shared.import(inputs.remove(0).quantized(), packing)?)?
             }

@@ -43,9 +43,13 @@ fn lend(tensor: &Tensor) -> Result<FlexTensor> {
 
 impl Bridge for Flex {
     fn apply(op: &Op, inputs: Vec<BackendTensor<Self>>) -> Result<Vec<BackendTensor<Self>>> {
-        let Op::Run(_, kernel) = op else {
-            let reason = "Flex rounds its quantized tensors to integers, whatever their scheme";
-            return Err(Error::Conversion(reason.into()));
+        let kernel = match op {
+            Op::Run(_, kernel) => &**kernel,
+            Op::Apply(call) => &*call.kernel,
+            Op::Import(_) | Op::Export(..) => {
+                let reason = "Flex rounds its quantized tensors to integers, whatever their scheme";
+                return Err(Error::Conversion(reason.into()));
+            }
         };
         let inputs = inputs.into_iter().map(primitive).map(borrow).collect::<Result<Vec<_>>>()?;
         kernel(&inputs)?.iter().map(|output| lend(output).map(tagged)).collect()

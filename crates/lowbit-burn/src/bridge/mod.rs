@@ -2,6 +2,7 @@
 //! tensors, and each backend only lends its memory.
 
 mod autodiff;
+mod call;
 #[cfg(feature = "cube")]
 mod cube;
 #[cfg(feature = "flex")]
@@ -10,6 +11,7 @@ mod flex;
 mod fusion;
 
 pub(crate) use autodiff::attach;
+pub(crate) use call::{Call, Declared, Signature};
 
 use crate::{Error, Result};
 use burn::backend::{
@@ -27,8 +29,10 @@ type Kernel = dyn Fn(&[lowbit::Tensor]) -> lowbit::Result<Vec<lowbit::Tensor>> +
 #[cfg_attr(not(feature = "cube"), expect(dead_code, reason = "Flex only runs kernels"))]
 #[derive(Clone)]
 pub(crate) enum Op {
-    /// From floats and `u32` words to floats and `u32` words.
+    /// From plain tensors to plain tensors, in any number of lowbit's operations.
     Run(&'static str, Arc<Kernel>),
+    /// The same in one operation, which declares its results.
+    Apply(Arc<Call>),
     /// From one of Burn's quantized tensors to the parts of a packing.
     Import(Packing),
     /// The reverse.
@@ -106,11 +110,14 @@ pub(crate) fn input<const D: usize>(
     Ok(tensor.clone().without_autodiff().into_dispatch())
 }
 
-const TYPES: [(DType, lowbit::DType); 4] = [
+/// A signed integer is read as unsigned, so a negative one is too large to be an index.
+const TYPES: [(DType, lowbit::DType); 6] = [
     (DType::F32, lowbit::DType::F32),
     (DType::F16, lowbit::DType::F16),
     (DType::BF16, lowbit::DType::BF16),
+    (DType::U8, lowbit::DType::U8),
     (DType::U32, lowbit::DType::U32),
+    (DType::I32, lowbit::DType::U32),
 ];
 
 /// lowbit's name for one of Burn's float types.
@@ -119,12 +126,19 @@ pub(crate) fn float_type(role: &'static str, found: DType) -> Result<lowbit::DTy
     pair.map(|pair| pair.1).ok_or(Error::Type { role, found })
 }
 
-fn lowbit_type(found: DType) -> Result<lowbit::DType> {
-    if found == DType::U32 { Ok(lowbit::DType::U32) } else { float_type("an operand", found) }
+/// The type that kernels read one of Burn's as.
+pub(crate) fn lowbit_type(found: DType) -> Result<lowbit::DType> {
+    let pair = TYPES.iter().find(|pair| pair.0 == found);
+    pair.map(|pair| pair.1).ok_or(Error::Type { role: "an operand", found })
+}
+
+/// Burn's name for one of lowbit's types, if it has one.
+pub(crate) fn try_burn_type(dtype: lowbit::DType) -> Option<DType> {
+    TYPES.iter().find(|pair| pair.1 == dtype).map(|pair| pair.0)
 }
 
 fn burn_type(dtype: lowbit::DType) -> DType {
-    TYPES.iter().find(|pair| pair.1 == dtype).expect("kernels return floats and words").0
+    try_burn_type(dtype).expect("kernels return only types that Burn has")
 }
 
 /// The primitive of a backend whose floats and integers share one.

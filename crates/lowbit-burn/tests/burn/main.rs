@@ -1,5 +1,7 @@
 //! The plug-in on Flex and on a GPU backend, judged by the conformance suite's reference.
 
+mod apply;
+mod attention;
 mod errors;
 mod modules;
 mod ops;
