@@ -18,6 +18,7 @@ pub mod isa;
 pub mod ops;
 pub mod packed;
 pub mod packing;
+mod placement;
 pub mod quantize;
 // `#[cube]` gives each function a module of its own name, so this module needs another.
 #[path = "require.rs"]
@@ -29,5 +30,6 @@ pub mod view;
 mod words;
 
 pub use input::*;
+pub use placement::*;
 pub use requirement::{broken_rule, require};
 pub use words::{Width, Words, WordsArg};

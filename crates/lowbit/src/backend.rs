@@ -21,6 +21,14 @@ pub trait Backend: Send + Sync + 'static {
     /// Allocates `len` zero bytes.
     fn zeros(&self, len: usize) -> Result<Buffer>;
 
+    /// Overwrites the start of a buffer. It brings back results that the host has computed, so the
+    /// host itself needs none.
+    fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
+        let _ = (buffer, bytes);
+        let action = "overwrite a buffer".into();
+        Err(Error::Unsupported { device: self.info().name.clone(), action })
+    }
+
     /// Waits for a buffer to be written, and shows its first `len` bytes to `visit`.
     fn read(&self, buffer: &Buffer, len: usize, visit: &mut dyn FnMut(&[u8])) -> Result<()>;
 
@@ -60,6 +68,10 @@ impl Backend for Gpu {
 
     fn read(&self, buffer: &Buffer, len: usize, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
         self.wait(self.fetch(buffer, len)).map(|bytes| visit(&bytes[..len]))
+    }
+
+    fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
+        self.overwrite(buffer, bytes)
     }
 
     fn sync(&self) -> Result<()> {

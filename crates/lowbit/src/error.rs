@@ -51,6 +51,12 @@ pub enum Error {
     /// Operands differ from what an operation was prepared for.
     #[error("{0}")]
     NotPrepared(String),
+    /// No kernel that could do the work gives the right answers on this device.
+    #[error("no kernel for this passed its self-check on {device}")]
+    SelfCheck {
+        /// The device's name.
+        device: String,
+    },
     /// The device cannot do this at all.
     #[error("{device} cannot {action}")]
     Unsupported {

@@ -45,9 +45,9 @@ pub use lowbit_formats::{
 pub use lowbit_kernels::isa::{Language, Target};
 pub use memory::{DeviceInfo, DeviceKind};
 pub use ops::attention::{Attention, AttentionMask, AttentionOp, AttentionPath, AttentionPlan};
-pub use ops::cast::Cast;
-pub use ops::matmul::{Matmul, MatmulPath};
-pub use ops::quantize::{Packing, Quantize};
+pub use ops::cast::{Cast, CastOp};
+pub use ops::matmul::{Matmul, MatmulOp, MatmulPath};
+pub use ops::quantize::{Packing, Quantize, QuantizeOp, ScaleSource};
 pub use runtime::{Io, Op, Prepared};
 pub use tensor::{Layout, Operand, Output, Quantized, Spec, Tensor, Value};
 pub use {cubecl, lowbit_formats as formats};

@@ -2,9 +2,9 @@
 
 use crate::input::scale_or_one;
 use crate::isa::{Target, arithmetic::scale_elements, convert::Range};
-use crate::packing::{RUN, copy, part, put_code, word_group, words_for};
+use crate::packing::{RUN, copy, part, put_code, word_group, word_of, words_for};
 use crate::rounding::{Seed, round};
-use crate::{Input, Scales, Words};
+use crate::{Input, Placement, Scales, Words, row_start};
 use cubecl::prelude::*;
 use lowbit_formats::{Format, Overflow};
 
@@ -63,8 +63,8 @@ impl CastPlan {
     }
 }
 
-/// Writes `pieces` pieces of a dense output whose rows are `pitch` apart. What lies past the end
-/// of a row, or past `rows`, is zero.
+/// Writes `pieces` pieces of an output whose rows are `pitch` long. What lies past the end of the
+/// input's row, or past `rows`, is zero. With a placement, each row must be whole pieces.
 #[cube(launch_unchecked, create_dummy_kernel)]
 pub fn cast(
     input: &Input,
@@ -125,7 +125,7 @@ pub fn cast(
         if plan.regroups() {
             write_regrouped(output, &mut staging, &words, piece, extent, plan);
         } else if piece < extent.pieces {
-            output.write(piece * written, &words, written);
+            output.write(first_word(extent, piece, plan), &words, written);
         }
     }
 }
@@ -150,7 +150,12 @@ fn write_regrouped(
         let word = (unit + round * CastPlan::UNITS) * 4;
         if piece - unit + word / written < extent.pieces {
             let quad = staging.read(word / written * pitch + word % written, 4usize);
-            output.write((piece - unit) * written + word, &quad, 4usize);
+            let to = if comptime![extent.placement.is_some()] {
+                first_word(extent, piece - unit + word / written, plan) + word % written
+            } else {
+                (piece - unit) * written + word
+            };
+            output.write(to, &quad, 4usize);
         }
     }
     sync_cube();
@@ -162,6 +167,18 @@ pub struct Extent {
     rows: usize,
     pitch: usize,
     pieces: usize,
+    placement: ComptimeOption<Placement>,
+}
+
+/// The word of the output at which a piece starts.
+#[cube]
+fn first_word(extent: &Extent, piece: usize, #[comptime] plan: CastPlan) -> usize {
+    if comptime![extent.placement.is_some()] {
+        let (row, col) = place(extent, piece * plan.len, plan);
+        word_of(row_start(&extent.placement, row, extent.pitch) + col, plan.to)
+    } else {
+        piece * plan.written()
+    }
 }
 
 /// The row and column of an output value. Past the last row, it is past that row's end.

@@ -4,4 +4,5 @@ pub mod attention;
 pub mod cast;
 pub mod matmul;
 pub mod quantize;
+pub mod store;
 pub mod tile_check;

@@ -6,7 +6,7 @@
 use crate::isa::team::{Fold, reduce};
 use crate::isa::{Target, arithmetic::Division};
 use crate::quantize::*;
-use crate::{Input, Scales, Words};
+use crate::{Input, Placement, Scales, Words, row_start};
 use cubecl::prelude::*;
 use lowbit_formats::Scheme;
 use lowbit_formats::codec::ONE;
@@ -115,14 +115,35 @@ pub enum AmaxUse {
     Global(Scheme),
 }
 
+/// An f32 tensor with one value in each row.
+#[derive(CubeType, CubeLaunch)]
+pub struct Column {
+    words: Words,
+    placement: ComptimeOption<Placement>,
+}
+
+#[cube]
+impl Column {
+    fn set(&mut self, row: usize, bits: u32) {
+        let index = if comptime![self.placement.is_some()] {
+            row_start(&self.placement, row, 1usize)
+        } else {
+            row
+        };
+        self.words.set(index, bits);
+    }
+}
+
 /// The units of a cube of [`finish_amax()`].
 pub const FINISH_UNITS: usize = 256;
 
-/// Reduces each of `groups` sets of `count` partial maxima, one set for each cube.
+/// Reduces each of `groups` sets of `count` partial maxima, one set for each cube. A tensor and its
+/// transpose have the same whole-tensor scale, so there may be a second `copy` of the result.
 #[cube(launch_unchecked, create_dummy_kernel)]
 pub fn finish_amax(
     partials: &Words,
-    output: &mut Words,
+    output: &mut Column,
+    copy: &mut ComptimeOption<Column>,
     groups: usize,
     count: usize,
     #[comptime] purpose: AmaxUse,
@@ -141,5 +162,10 @@ pub fn finish_amax(
     };
     if UNIT_POS == 0 && CUBE_POS < groups {
         output.set(group, result);
+        #[comptime]
+        match copy {
+            ComptimeOption::Some(copy) => copy.set(group, result),
+            ComptimeOption::None => {}
+        }
     }
 }

@@ -6,7 +6,7 @@ use crate::isa::arithmetic::{Division, divide};
 use crate::isa::convert::Range;
 use crate::packing::{RUN, word_of, words_for};
 use crate::rounding::{Seed, round};
-use crate::{Input, Words};
+use crate::{Input, Placement, Words, row_start};
 use cubecl::prelude::*;
 use lowbit_formats::codec::ONE;
 use lowbit_formats::scale::{block_scale_of_code, is_divisor, scale_code};
@@ -18,6 +18,7 @@ pub struct Codes {
     words: Words,
     cols: usize,
     pitch: usize,
+    placement: ComptimeOption<Placement>,
     seed: ComptimeOption<Seed>,
     #[cube(comptime)]
     format: Format,
@@ -65,7 +66,8 @@ impl Codes {
                 words[i] = select(usable, words[i], 0u32);
             }
             if present && col < self.pitch {
-                self.words.write(word_of(row * self.pitch + col, format), &words, count);
+                let index = row_start(&self.placement, row, self.pitch) + col;
+                self.words.write(word_of(index, format), &words, count);
             }
         }
     }
@@ -77,6 +79,8 @@ pub struct Quantizer {
     pub patches: Patches,
     codes: Codes,
     scales: Words,
+    /// With none, each patch has a scale, and they are dense. One-byte scales need rows of whole words.
+    scale_rows: ComptimeOption<Placement>,
     global: ComptimeOption<Input>,
     #[cube(comptime)]
     scheme: Scheme,
@@ -123,11 +127,33 @@ impl Quantizer {
             division,
         );
         if scheme.scale_format().bits() == 32 {
-            if patch.leads() {
-                self.scales.set(patch.number, code);
+            if self.writes_scale(patch) {
+                let index = self.scale_index(patch);
+                self.scales.set(index, code);
             }
+        } else if comptime![self.scale_rows.is_some()] {
+            // The padding of a row of scales stays zero.
+            let code = select(patch.col < self.codes.cols, code, 0u32);
+            self.store_scale_byte(patch, code);
         } else {
             self.store_scale_byte(patch, code);
+        }
+    }
+
+    fn writes_scale(&self, patch: &Patch) -> bool {
+        if comptime![self.scale_rows.is_some()] {
+            patch.leads() && patch.col < self.codes.cols
+        } else {
+            patch.leads()
+        }
+    }
+
+    fn scale_index(&self, patch: &Patch) -> usize {
+        if comptime![self.scale_rows.is_some()] {
+            let across = self.patches.across;
+            row_start(&self.scale_rows, patch.number / across, across) + patch.number % across
+        } else {
+            patch.number
         }
     }
 
@@ -139,13 +165,14 @@ impl Quantizer {
             codes[patch.slot] = code;
         }
         sync_cube();
-        if patch.leads() && patch.slot % 4 == 0 {
+        if self.writes_scale(patch) && patch.slot % 4 == 0 {
             let first = patch.slot;
             let word = code
                 | (codes[first + 1] << 8)
                 | (codes[first + 2] << 16)
                 | (codes[first + 3] << 24);
-            self.scales.set(patch.number / 4, word);
+            let index = self.scale_index(patch);
+            self.scales.set(index / 4, word);
         }
     }
 }

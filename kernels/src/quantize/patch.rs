@@ -124,7 +124,7 @@ impl PatchShape {
 #[derive(CubeType, CubeLaunch)]
 pub struct Patches {
     /// The patches in a row of them. With tiles, it covers whole tiles.
-    across: usize,
+    pub(super) across: usize,
     /// The rows of each matrix. Patches do not span matrices.
     height: usize,
     count: usize,

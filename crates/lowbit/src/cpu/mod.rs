@@ -12,6 +12,7 @@ pub(crate) mod transpose;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod widen;
 
+pub(crate) use rows::values_in_whole_bytes;
 pub use rows::{RowReader, RowWriter};
 
 use crate::backend::{Backend, Device};
@@ -100,6 +101,10 @@ impl Backend for Host {
 }
 
 impl Device {
+    pub(crate) fn is_host(&self) -> bool {
+        self.info().memory_id == "host"
+    }
+
     /// The CPU. It needs no driver, and runs on the current rayon thread pool.
     pub fn host() -> Self {
         static HOST: LazyLock<Device> = LazyLock::new(|| Device::from_backend(Host::new()));

@@ -4,7 +4,7 @@ use super::bits::CHUNK;
 use super::memory::bytes;
 use super::{blocks, lanes};
 use crate::memory::Buffer;
-use crate::tensor::{Scaling, Tensor, locate};
+use crate::tensor::{Axes, BlockGrid, Scaling, Tensor, locate};
 use lowbit_formats::{Block, Format, Global, codec, exact::Floats, scale::block_scale};
 use lowbit_kernels::packing::RUN;
 use std::ops::Range;
@@ -14,7 +14,7 @@ pub(crate) struct Reader {
     buffer: Buffer,
     format: Format,
     offset: usize,
-    row_axes: Vec<(usize, usize)>,
+    row_axes: Axes,
     col_stride: usize,
 }
 
@@ -25,7 +25,7 @@ impl Reader {
             buffer: tensor.buffer().clone(),
             format: tensor.format(),
             offset: layout.offset(),
-            row_axes: layout.row_axes(),
+            row_axes: layout.merged_row_axes(),
             col_stride: layout.col_stride(),
         }
     }
@@ -92,21 +92,13 @@ impl Reader {
     }
 }
 
-/// The width of a block. One that spans a row is as wide as any row.
-pub(crate) fn block_width(block: Block) -> usize {
-    match block {
-        Block::Tile { cols, .. } => cols as usize,
-        Block::Tensor | Block::Row => usize::MAX,
-    }
-}
-
 /// Scales, by the position of the values that they multiply.
 pub(crate) struct ScaleReader {
     stored: Reader,
     global: Option<(u32, Global)>,
     inverted: bool,
     block: Block,
-    height: usize,
+    grid: BlockGrid,
 }
 
 impl ScaleReader {
@@ -120,20 +112,13 @@ impl ScaleReader {
             global,
             inverted: scaling.inverted,
             block: scaling.block,
-            height: codes.layout().height(),
+            grid: BlockGrid::new(scaling.block, codes.layout()),
         }
     }
 
     /// Fills `out` with the scales of a row's blocks from number `first` on.
     pub(crate) fn read(&self, row: usize, first: usize, out: &mut [u32]) {
-        let row = match self.block {
-            Block::Tensor => 0,
-            Block::Row | Block::Tile { rows: 1, .. } => row,
-            Block::Tile { rows, .. } => {
-                row / self.height * self.height.div_ceil(rows as usize)
-                    + row % self.height / rows as usize
-            }
-        };
+        let row = self.grid.scale_row(row);
         for (i, out) in out.chunks_mut(CHUNK).enumerate() {
             self.stored.values(row, first + i * CHUNK, out);
         }
@@ -169,7 +154,7 @@ impl ScaleReader {
 
     /// The width of a block.
     pub(crate) fn width(&self) -> usize {
-        block_width(self.block)
+        self.grid.width()
     }
 
     /// Multiplies whole rows of `cols` values, at most [`CHUNK`] each, from row `first` on, by their scales.
@@ -198,10 +183,12 @@ impl ScaleReader {
     /// Multiplies at most [`CHUNK`] values, which lie in a row from `col` on, by their scales.
     pub(crate) fn apply(&self, row: usize, col: usize, values: &mut [u32]) {
         let width = self.width();
-        let (head, rest) = values.split_at_mut(((width - col % width) % width).min(values.len()));
+        let head_len = ((width - col % width) % width).min(values.len());
+        let (head, rest) = values.split_at_mut(head_len);
         let mut scales = [0; CHUNK / RUN];
-        for (values, first) in [(head, col / width), (rest, col.div_ceil(width))] {
+        for (values, col) in [(head, col), (rest, col + head_len)] {
             if !values.is_empty() {
+                let first = self.grid.scale_col(col);
                 let scales = &mut scales[..values.len().div_ceil(width)];
                 self.read(row, first, scales);
                 blocks::multiply(values, width, scales);

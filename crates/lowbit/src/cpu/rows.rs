@@ -5,7 +5,7 @@ use super::lanes::{self, Encoding};
 use super::memory::{Memory, memory_of};
 use super::reader::{Reader, ScaleReader};
 use crate::error::{Error, Result, shape_error};
-use crate::tensor::{Layout, Operand, Output, Tensor, locate, packed_size};
+use crate::tensor::{Axes, Layout, Operand, Output, Tensor, locate, packed_size, storage_format};
 use lowbit_formats::{DType, Format, Overflow};
 
 /// Reads an operand on the host, with any strides. Threads can share it.
@@ -23,7 +23,7 @@ pub struct RowWriter<'a> {
     dtype: DType,
     format: Format,
     layout: &'a Layout,
-    row_axes: Vec<(usize, usize)>,
+    row_axes: Axes,
     overflow: Overflow,
 }
 
@@ -124,21 +124,50 @@ impl Output<'_> {
         if let Some(scheme) = self.scheme() {
             return Err(Error::Scales(format!("{scheme} is written as codes and scales")));
         }
-        self.check_exclusive()?;
-        let tensor = self.codes();
-        memory_of(tensor.buffer()).ok_or_else(|| not_on_host(tensor))?;
-        // SAFETY: the memory has one owner, which this output borrows mutably, and the writer
-        // borrows this output mutably in turn.
-        let memory = unsafe { tensor.buffer().memory_mut::<Memory>() };
+        let (tensor, bytes) = self.host_memory()?;
         Ok(RowWriter {
-            bytes: memory.ok_or_else(|| not_on_host(tensor))?,
-            dtype: tensor.dtype(),
-            format: tensor.format(),
-            layout: tensor.layout(),
-            row_axes: tensor.layout().row_axes(),
+            bytes,
+            dtype: tensor.dtype,
+            format: storage_format(tensor.dtype),
+            layout: tensor.layout,
+            row_axes: tensor.layout.merged_row_axes(),
             overflow: Overflow::NonFinite,
         })
     }
+
+    /// The bytes of all rows of a layout that has this pitch.
+    pub(crate) fn host_rows(&mut self, pitch: usize) -> Result<&mut [u8]> {
+        let (View { dtype, layout }, bytes) = self.host_memory()?;
+        layout.check_offset(values_in_whole_bytes(dtype))?;
+        let (start, len) =
+            (packed_size(layout.offset(), dtype), packed_size(layout.rows() * pitch, dtype));
+        bytes
+            .get_mut(start..start + len)
+            .ok_or_else(|| shape_error!("rows of {pitch} run past their buffer"))
+    }
+
+    /// All of the memory that the codes lie in, and how they lie there.
+    fn host_memory(&mut self) -> Result<(View<'_>, &mut [u8])> {
+        self.check_exclusive()?;
+        let tensor = self.codes();
+        memory_of(tensor.buffer()).ok_or_else(|| not_on_host(tensor))?;
+        // SAFETY: the memory has one owner, which this output borrows mutably. The result borrows
+        // this output mutably in turn, and has no other way to the memory.
+        let memory = unsafe { tensor.buffer().memory_mut::<Memory>() };
+        let view = View { dtype: tensor.dtype(), layout: tensor.layout() };
+        Ok((view, memory.ok_or_else(|| not_on_host(tensor))?))
+    }
+}
+
+/// A tensor without its memory.
+struct View<'a> {
+    dtype: DType,
+    layout: &'a Layout,
+}
+
+/// The fewest values that fill whole bytes.
+pub(crate) fn values_in_whole_bytes(dtype: DType) -> usize {
+    8 >> dtype.bits().trailing_zeros().min(3)
 }
 
 impl RowWriter<'_> {
@@ -171,12 +200,13 @@ impl RowWriter<'_> {
         Ok(())
     }
 
-    fn write(&mut self, row: usize, col: usize, values: &[u32], encoding: Encoding) {
+    /// Writes to a row from `col` on, which may run into its padding.
+    pub(crate) fn write(&mut self, row: usize, col: usize, values: &[u32], encoding: Encoding) {
         let (stride, width) = (self.layout.col_stride(), self.format.bits());
         let start = self.layout.offset() + locate(&self.row_axes, row) + col * stride;
-        let on_a_byte = |index: usize| (index % 8 * width as usize).is_multiple_of(8);
+        let whole = values_in_whole_bytes(self.dtype);
         for (first, values) in (start..).step_by(CHUNK * stride.max(1)).zip(values.chunks(CHUNK)) {
-            if stride == 1 && on_a_byte(first) && on_a_byte(values.len()) {
+            if stride == 1 && first.is_multiple_of(whole) && values.len().is_multiple_of(whole) {
                 let out = &mut self.bytes[packed_size(first, self.dtype)..];
                 lanes::encode(values, self.format, encoding, 0, out);
             } else {

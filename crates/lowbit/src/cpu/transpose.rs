@@ -39,12 +39,12 @@ impl Transposed {
         let (pitch, squares) = (rows.len().div_ceil(SIDE) | 1, cols.len().div_ceil(SIDE));
         let (tile_lines, mut lines) = (squares * SIDE * pitch, SPARE.take());
         lines.resize(lines.len().max(tile_lines + SIDE * (squares | 1)), Aligned([0; SIDE]));
-        let (tile, strip) = lines.split_at_mut(tile_lines);
+        let (tile, panel) = lines.split_at_mut(tile_lines);
         for (down, top) in rows.clone().step_by(SIDE).enumerate() {
-            for (row, out) in (top..rows.end).zip(strip.chunks_mut(squares | 1)).take(SIDE) {
+            for (row, out) in (top..rows.end).zip(panel.chunks_mut(squares | 1)).take(SIDE) {
                 fetch(row, cols.start, &mut bytemuck::cast_slice_mut(out)[..cols.len()]);
             }
-            turn(strip, squares, &mut tile[down..], pitch);
+            turn(panel, squares, &mut tile[down..], pitch);
         }
         Self { lines, pitch }
     }
@@ -62,11 +62,11 @@ impl Drop for Transposed {
     }
 }
 
-/// Writes each column of a strip of squares as one line of `tile`, `pitch` apart.
-fn turn(strip: &[Aligned], squares: usize, tile: &mut [Aligned], pitch: usize) {
+/// Writes each column of a panel of squares as one line of `tile`, `pitch` apart.
+fn turn(panel: &[Aligned], squares: usize, tile: &mut [Aligned], pitch: usize) {
     #[inline(always)]
     fn each(
-        strip: &[Aligned],
+        panel: &[Aligned],
         squares: usize,
         tile: &mut [Aligned],
         pitch: usize,
@@ -75,7 +75,7 @@ fn turn(strip: &[Aligned], squares: usize, tile: &mut [Aligned], pitch: usize) {
         for square in 0..squares {
             let mut lines = [[0; SIDE]; SIDE];
             for (row, line) in lines.iter_mut().enumerate() {
-                *line = strip[row * (squares | 1) + square].0;
+                *line = panel[row * (squares | 1) + square].0;
             }
             for (col, line) in turn(lines).into_iter().enumerate() {
                 tile[(square * SIDE + col) * pitch].0 = line;
@@ -92,7 +92,7 @@ fn turn(strip: &[Aligned], squares: usize, tile: &mut [Aligned], pitch: usize) {
             #[inline(always)]
             || {
                 each(
-                    strip,
+                    panel,
                     squares,
                     tile,
                     pitch,
@@ -116,7 +116,7 @@ fn turn(strip: &[Aligned], squares: usize, tile: &mut [Aligned], pitch: usize) {
             },
         );
     }
-    each(strip, squares, tile, pitch, |lines| {
+    each(panel, squares, tile, pitch, |lines| {
         std::array::from_fn(|col| lines.map(|line| line[col]))
     });
 }

@@ -54,7 +54,7 @@ impl Widener {
             || match format.bits() {
                 4 => {
                     let (words, shifts) = (lanes(|i| i / 8), lanes(|i| i % 8 * 4));
-                    self.pour(
+                    self.decode_into(
                         group,
                         sink,
                         #[inline(always)]
@@ -69,7 +69,7 @@ impl Widener {
                     let (pairs, shifts) =
                         (lanes(|i| i * 6 / 8 * 0x0101 + 0x0100), lanes(|i| i * 6 % 8));
                     let sign = f._mm512_set1_epi32(i32::MIN);
-                    self.pour(
+                    self.decode_into(
                         group,
                         sink,
                         #[inline(always)]
@@ -87,7 +87,7 @@ impl Widener {
                     )
                 }
                 // E5M2 is the top byte of an f16.
-                _ if format == Format::E5M2 => self.pour(
+                _ if format == Format::E5M2 => self.decode_into(
                     group,
                     sink,
                     #[inline(always)]
@@ -97,8 +97,9 @@ impl Widener {
                         )
                     },
                 ),
-                // E4M3's fields are an f16's of 2^-8 its value. Only NaN carries into the top exponent bit.
-                _ => self.pour(
+                // Shift the E4M3 bits into an f16's exponent and mantissa. The biases differ by 8, so
+                // multiply by 256. Only NaN carries into the top exponent bit.
+                _ => self.decode_into(
                     group,
                     sink,
                     #[inline(always)]
@@ -128,7 +129,7 @@ impl Widener {
 
     /// `decode` takes the `BYTES` that hold a vector of codes.
     #[inline(always)]
-    fn pour<const BYTES: usize>(
+    fn decode_into<const BYTES: usize>(
         &self,
         group: &Group,
         sink: Sink,

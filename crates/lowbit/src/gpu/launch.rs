@@ -12,7 +12,7 @@ use lowbit_kernels::isa::barrier;
 use lowbit_kernels::{Input, Scales, Words, rounding};
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use xxhash_rust::xxh3::xxh3_128;
 
 impl Gpu {
@@ -39,22 +39,27 @@ impl Gpu {
 struct Named<K> {
     kernel: K,
     settings: KernelSettings,
-    hash: u128,
+    /// Left to the first call of `id`, which is on CubeCL's server thread and not the caller's.
+    hash: OnceLock<u128>,
     /// The device, if CubeCL gives it WGSL.
     wgsl: Option<Arc<DeviceProperties>>,
 }
 
 impl<K: CubeKernel> Named<K> {
     fn new(kernel: K, settings: KernelSettings, client: &Client) -> Self {
+        let wgsl = (client.name() == "wgpu<wgsl>").then(|| client.properties_shared());
+        Self { kernel, settings, hash: OnceLock::new(), wgsl }
+    }
+
+    fn hash(&self) -> u128 {
         thread_local! {
             /// Describing a kernel costs more than launching it.
             static HASHES: RefCell<HashMap<KernelId, u128>> = RefCell::default();
         }
         let describe = |id: &KernelId| xxh3_128(id.stable_format().as_bytes()) ^ id.stable_hash();
-        let hash =
-            HASHES.with_borrow_mut(|all| *all.entry(kernel.id()).or_insert_with_key(describe));
-        let wgsl = (client.name() == "wgpu<wgsl>").then(|| client.properties_shared());
-        Self { kernel, settings, hash, wgsl }
+        *self.hash.get_or_init(|| {
+            HASHES.with_borrow_mut(|all| *all.entry(self.kernel.id()).or_insert_with_key(describe))
+        })
     }
 }
 
@@ -66,7 +71,7 @@ impl<K: CubeKernel> KernelMetadata for Named<K> {
     fn id(&self) -> KernelId {
         let KernelSettings { cube_dim, execution_mode, address_type, .. } = self.settings;
         let id = KernelId::new::<K>().address_type(address_type).mode(execution_mode);
-        id.cube_dim(cube_dim).info(self.hash)
+        id.cube_dim(cube_dim).info(self.hash())
     }
 
     fn address_type(&self) -> ElemType {
@@ -86,7 +91,7 @@ impl<K: CubeKernel> CubeKernel for Named<K> {
     fn source(&self) -> Option<PrecompiledSource> {
         super::wgsl_cache::source(
             &self.kernel,
-            self.hash,
+            self.hash(),
             &self.wgsl.as_ref()?.identity.fingerprint,
         )
     }

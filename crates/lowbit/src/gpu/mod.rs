@@ -221,6 +221,18 @@ impl Gpu {
         Ok(self.buffer(self.client().map(upload).transpose()?, size))
     }
 
+    pub(crate) fn overwrite(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
+        let client = self.running()?;
+        let handle = handle(buffer).filter(|handle| handle.service == client.service_id());
+        let elsewhere = || Error::MixedDevices(self.info.name.clone(), "another".into());
+        if bytes.len() > buffer.size() {
+            return Err(self.too_large("bytes in this buffer", bytes.len(), buffer.size() as u128));
+        }
+        client.write(&handle.ok_or_else(elsewhere)?, Bytes::from_bytes_vec(bytes.to_vec()));
+        self.watch(buffer);
+        Ok(())
+    }
+
     /// Memory for a kernel to write `values` values of `format` in.
     pub(crate) fn output(&self, values: usize, format: Format) -> Result<Buffer> {
         self.check_values(values)?;

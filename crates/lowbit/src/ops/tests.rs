@@ -1,16 +1,13 @@
 //! Lavapipe plays a hardware WebGPU adapter here. `tests/tests/simulated` covers CUDA and HIP.
 
-use super::{cast, quantize};
+use super::cast::Cast;
+use super::matmul::Matmul;
 use crate::backend::Device;
 use crate::error::Result;
 use crate::gpu::Gpu;
 use crate::memory::DeviceKind;
-use crate::ops::cast::CastWork;
-use crate::ops::matmul::Matmul;
-use crate::ops::quantize::QuantizeWork;
 use crate::tensor::Tensor;
-use lowbit_formats::{DType, Overflow, Scheme};
-use lowbit_kernels::isa::Target;
+use lowbit_formats::{DType, Scheme};
 
 fn as_hardware() -> Device {
     let client = Device::parse("wgpu").unwrap().client().unwrap().clone();
@@ -30,55 +27,6 @@ fn work(device: &Device) -> Result<(Vec<Vec<u8>>, &'static str)> {
 }
 
 #[test]
-fn a_sample_takes_the_kernel_that_the_callers_tensor_does() -> Result<()> {
-    let device = Device::offline(Target::SM_90A);
-    let (gpu, target) = (device.launcher()?, Target::SM_90A);
-    for (dtype, shape) in [
-        (DType::F32, [3000, 4096]),
-        (DType::BF16, [20, 70_001]),
-        (DType::E2M3, [5, 48]),
-        (DType::E4M3, [1, 3]),
-    ] {
-        let dense = device.zeros(dtype, shape)?;
-        let views = [
-            dense.transpose()?,
-            dense.slice(1, 1..shape[1])?,
-            dense.slice(0, 0..1)?,
-            dense.reshape([dense.len()])?,
-            dense,
-        ];
-        for view in &views {
-            let cast = |input| {
-                let overflow = Some(Overflow::Saturate);
-                let work = CastWork {
-                    input,
-                    scaling: None,
-                    to: DType::F16,
-                    overflow,
-                    seed: None,
-                    pitch: input.layout().cols(),
-                };
-                cast::self_check::Cast::of(&work, target)
-            };
-            assert_eq!(cast(&cast::self_check::sample(view)?), cast(view), "{:?}", view.layout());
-            for (_, scheme) in Scheme::PRESETS {
-                let kernel = |input| {
-                    QuantizeWork::new(input, scheme)
-                        .map(|work| quantize::self_check::Quantize::of(gpu, &work, false, target))
-                };
-                assert_eq!(
-                    kernel(&quantize::self_check::sample(view, scheme)?)?,
-                    kernel(view)?,
-                    "{:?}",
-                    view.layout()
-                );
-            }
-        }
-    }
-    Ok(())
-}
-
-#[test]
 fn a_webgpu_adapter_checks_each_kernel_and_the_host_takes_over_from_those_that_fail() -> Result<()>
 {
     let (device, expected) = (as_hardware(), work(&Device::host())?.0);
@@ -89,5 +37,21 @@ fn a_webgpu_adapter_checks_each_kernel_and_the_host_takes_over_from_those_that_f
     assert_eq!(verdicts.lock().len(), 5);
     verdicts.lock().values_mut().for_each(|verdict| *verdict = Some("planted".into()));
     assert_eq!(work(&device)?, (expected, "host"));
+    Ok(())
+}
+
+#[test]
+fn the_host_takes_over_a_write_into_rows_and_leaves_the_others_alone() -> Result<()> {
+    let device = as_hardware();
+    let row = device.tensor(&[2.0f32; 8], [1, 8])?;
+    let prepare = || Cast::new(&row, DType::E4M3).prepare();
+    let mut cache = device.tensor_from_bytes(&[0x38; 24], DType::E4M3, [3, 8])?;
+    prepare()?.run(&[(&row).into()], &mut [cache.rows_mut(0..1)?])?;
+
+    let verdicts = device.gpu()?.verdicts.as_ref().unwrap();
+    verdicts.lock().values_mut().for_each(|verdict| *verdict = Some("planted".into()));
+    prepare()?.run(&[(&row).into()], &mut [cache.rows_mut(2..3)?])?;
+    assert_eq!(cache.to_bytes()?, [[0x40; 8], [0x38; 8], [0x40; 8]].concat());
+    assert_eq!((verdicts.lock().len(), device.fallbacks().len()), (1, 1));
     Ok(())
 }

@@ -2,10 +2,14 @@
 
 use crate::backend::Device;
 use crate::cpu::bits;
+use crate::cpu::memory::Memory;
 use crate::cpu::transfer::bytes_of;
 use crate::error::{Result, shape_error};
-use crate::tensor::{Layout, Quantized, Spec, Tensor, Value, packed_size};
+use crate::tensor::{Layout, Quantized, Spec, Tensor, Value, packed_size, storage_format};
 use lowbit_formats::{Block, DType, Storable};
+
+/// Kernels write new memory in whole pieces, of at most so many values.
+const LONGEST_PIECE: usize = 64;
 
 impl Device {
     /// Copies values to the device, in row-major order.
@@ -68,7 +72,8 @@ impl Device {
     /// If the device has no room for it.
     pub fn allocate(&self, spec: &Spec) -> Result<Value> {
         let zeros = |part: &Spec| {
-            let buffer = self.backend().zeros(part.buffer_size())?;
+            let buffer =
+                self.backend().zeros(packed_size(part.layout().padded_end(), part.dtype()))?;
             Tensor::new(self.clone(), buffer, part.dtype(), part.layout().clone())
         };
         let one = |part: &Spec| {
@@ -82,5 +87,31 @@ impl Device {
         let scales = if scheme.block() == Block::Tensor { one(scales) } else { zeros(scales) }?;
         let global = spec.global_scale().map(one).transpose()?;
         Ok(Quantized::assemble(scheme, zeros(spec)?, scales, global).into())
+    }
+
+    /// [`Device::allocate`] for results that are about to be written, so they are not cleared.
+    pub(crate) fn uninitialized(&self, spec: &Spec) -> Result<Value> {
+        let codes = self.scratch(spec)?;
+        let (Some(scheme), Some(scales)) = (spec.scheme(), spec.scales()) else {
+            return Ok(codes.into());
+        };
+        let global = spec.global_scale().map(|global| self.scratch(global)).transpose()?;
+        Ok(Quantized::assemble(scheme, codes, self.scratch(scales)?, global).into())
+    }
+
+    /// A plain tensor that holds nothing in particular. Its last row has its whole pitch, and there
+    /// is room for a kernel's last piece to be whole.
+    pub(crate) fn scratch(&self, spec: &Spec) -> Result<Tensor> {
+        let (dtype, layout) = (spec.dtype(), spec.layout());
+        let spans = layout.shape().iter().zip(layout.strides()).map(|(size, stride)| size * stride);
+        let values =
+            if layout.is_empty() { 0 } else { spans.fold(layout.padded_end(), usize::max) };
+        let values = values.next_multiple_of(LONGEST_PIECE);
+        let buffer = match self.backend().gpu() {
+            Some(gpu) => gpu.output(values, storage_format(dtype))?,
+            None if self.is_host() => Memory::new(packed_size(values, dtype))?.into(),
+            None => self.backend().zeros(packed_size(values, dtype))?,
+        };
+        Tensor::new(self.clone(), buffer, dtype, layout.clone())
     }
 }

@@ -4,12 +4,15 @@ mod allocate;
 pub(crate) mod arguments;
 mod device;
 mod launcher;
-pub(crate) mod mirror;
+mod mirror;
 mod op;
+mod prepared;
 pub(crate) mod self_check;
 mod views;
 
 pub(crate) use arguments::Access;
 pub use launcher::{Grid, Launcher};
-pub use op::{Io, Op, Prepared};
+pub(crate) use op::Runs;
+pub use op::{Io, Op};
+pub use prepared::Prepared;
 pub use views::Writing;

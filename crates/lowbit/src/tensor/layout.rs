@@ -1,7 +1,13 @@
 //! Shapes and strides.
 
 use crate::error::{Result, shape_error};
+use smallvec::{SmallVec, smallvec};
 use std::ops::Range;
+
+/// A number for each axis. Up to four stay off the heap, so that a view costs no allocation.
+type PerAxis = SmallVec<[usize; 4]>;
+/// Sizes and strides, innermost first.
+pub(crate) type Axes = SmallVec<[(usize, usize); 3]>;
 
 /// Keeps every index, counted in bits and padded, far from overflow.
 const MAX_EXTENT: usize = usize::MAX >> if usize::BITS > 32 { 16 } else { 1 };
@@ -9,8 +15,8 @@ const MAX_EXTENT: usize = usize::MAX >> if usize::BITS > 32 { 16 } else { 1 };
 /// Where a tensor's values lie in its buffer. Strides and the offset count values.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
-    shape: Vec<usize>,
-    strides: Vec<usize>,
+    shape: PerAxis,
+    strides: PerAxis,
     offset: usize,
     /// How far each row can be read: past its end, it holds zeros up to here.
     padded_cols: usize,
@@ -19,19 +25,18 @@ pub struct Layout {
 impl Layout {
     /// Row-major, with no gaps.
     pub fn dense(shape: impl Into<Vec<usize>>) -> Result<Self> {
-        let shape = shape.into();
-        let cols = shape.last().copied().unwrap_or(1);
-        Self::pitched(shape, cols)
+        Self::padded(shape.into(), 1)
     }
 
     /// Row-major, with rows `pitch` apart.
-    pub(crate) fn pitched(shape: Vec<usize>, pitch: usize) -> Result<Self> {
-        let mut strides = vec![1usize; shape.len()];
+    pub(crate) fn pitched(shape: impl AsRef<[usize]>, pitch: usize) -> Result<Self> {
+        let shape = PerAxis::from_slice(shape.as_ref());
+        let mut strides: PerAxis = smallvec![1; shape.len()];
         for axis in (1..shape.len()).rev() {
             let size = if axis + 1 == shape.len() { pitch } else { shape[axis] };
             strides[axis - 1] = strides[axis].saturating_mul(size);
         }
-        Self::strided(shape, strides, 0)
+        Self::new(shape, strides, 0)
     }
 
     /// Any layout. A stride of zero repeats a value.
@@ -40,7 +45,10 @@ impl Layout {
         strides: impl Into<Vec<usize>>,
         offset: usize,
     ) -> Result<Self> {
-        let (shape, strides): (Vec<_>, Vec<_>) = (shape.into(), strides.into());
+        Self::new(PerAxis::from_slice(&shape.into()), PerAxis::from_slice(&strides.into()), offset)
+    }
+
+    fn new(shape: PerAxis, strides: PerAxis, offset: usize) -> Result<Self> {
         if shape.len() != strides.len() {
             return Err(shape_error!("shape {shape:?} and strides {strides:?} differ in rank"));
         }
@@ -56,8 +64,8 @@ impl Layout {
     }
 
     /// Row-major, with each row padded with zeros to a multiple of `alignment` values.
-    pub(crate) fn padded(shape: Vec<usize>, alignment: usize) -> Result<Self> {
-        let cols = shape.last().copied().unwrap_or(1);
+    pub(crate) fn padded(shape: impl AsRef<[usize]>, alignment: usize) -> Result<Self> {
+        let cols = shape.as_ref().last().copied().unwrap_or(1);
         let pitch = cols.div_ceil(alignment).saturating_mul(alignment);
         Ok(Self::pitched(shape, pitch)?.zero_padded(pitch))
     }
@@ -130,26 +138,22 @@ impl Layout {
     /// The sizes and strides of all axes but the last, innermost first, merged where they can be.
     /// There is always at least one.
     pub fn row_axes(&self) -> Vec<(usize, usize)> {
+        self.merged_row_axes().into_vec()
+    }
+
+    /// [`Layout::row_axes`], with no allocation.
+    pub(crate) fn merged_row_axes(&self) -> Axes {
         merge(self.shape.iter().copied().zip(self.strides.iter().copied()).rev().skip(1))
     }
 
     /// Whether the values are in row-major order with no gaps.
     pub fn is_dense(&self) -> bool {
-        let rows_adjoin =
-            matches!(self.row_axes()[..], [(size, stride)] if size == 1 || stride == self.cols());
-        self.is_empty() || self.col_stride() == 1 && rows_adjoin
+        self.is_empty() || self.has_pitch(self.cols())
     }
 
-    /// Whether two positions may share memory, as in a broadcast.
-    pub(crate) fn may_overlap(&self) -> bool {
-        let axes =
-            || self.strides.iter().zip(&self.shape).enumerate().filter(|(_, axis)| *axis.1 > 1);
-        // Each axis has to step past all that the axes with shorter steps cover.
-        let overlaps = |(axis, (&stride, _)): (usize, (&usize, _))| {
-            let inner = axes().filter(|&(other, (&step, _))| (step, other) < (stride, axis));
-            stride <= inner.map(|(_, (step, size))| step * (size - 1)).sum()
-        };
-        !self.is_empty() && axes().any(overlaps)
+    /// One past the index of the last row's padding.
+    pub(crate) fn padded_end(&self) -> usize {
+        if self.is_empty() { 0 } else { self.end() + self.padded_cols - self.cols() }
     }
 
     /// Whether the two differ at most in their offsets.
@@ -158,17 +162,46 @@ impl Layout {
             == (&other.shape, &other.strides, other.padded_cols)
     }
 
-    /// Whether the axis before the last is the dense one.
-    pub(crate) fn is_transposed(&self) -> bool {
-        self.col_stride() > 1 && self.height() > 1 && self.strides[self.strides.len() - 2] == 1
+    /// The same, from another offset.
+    pub(crate) fn at(&self, offset: usize) -> Self {
+        Self { offset, ..self.clone() }
     }
 
-    /// Whether rows can be read in whole pieces of `len` values, each at a multiple of `len`.
-    pub(crate) fn is_aligned(&self, len: usize) -> bool {
-        self.col_stride() == 1
-            && self.offset.is_multiple_of(len)
-            && self.cols().next_multiple_of(len) <= self.padded_cols
-            && self.row_axes().iter().all(|(_, stride)| stride.is_multiple_of(len))
+    /// A dense layout as one long row.
+    pub(crate) fn flattened(&self) -> Self {
+        let len = self.len();
+        Self { shape: smallvec![len], strides: smallvec![1], offset: self.offset, padded_cols: len }
+    }
+
+    /// The same values under `shape`, if that only adds or drops axes of size 1.
+    pub(crate) fn with_unit_axes(&self, shape: &[usize]) -> Option<Self> {
+        if shape == self.shape() {
+            return Some(self.clone());
+        }
+        let mut axes = self.shape.iter().zip(&self.strides).filter(|&(&size, _)| size != 1);
+        let stride = |size: &usize| match size {
+            1 => Some(1),
+            _ => axes.next().filter(|axis| axis.0 == size).map(|axis| *axis.1),
+        };
+        let strides = shape.iter().map(stride).collect::<Option<_>>()?;
+        let layout = Self::new(PerAxis::from_slice(shape), strides, self.offset).ok()?;
+        axes.next().is_none().then_some(layout)
+    }
+
+    /// The last two axes swapped.
+    pub(crate) fn transposed(&self) -> Result<Self> {
+        let mut axes: PerAxis = (0..self.shape.len()).collect();
+        match &mut axes[..] {
+            [.., rows, cols] => std::mem::swap(rows, cols),
+            _ => return Err(shape_error!("shape {:?} has no two axes to swap", self.shape)),
+        }
+        self.permuted(&axes)
+    }
+
+    /// The layout or its transpose, whichever has dense rows, for work that ignores order.
+    pub(crate) fn in_memory_order(&self) -> Self {
+        let transposed = self.is_transposed().then(|| self.transposed().ok());
+        transposed.flatten().unwrap_or_else(|| self.clone())
     }
 
     /// The same values under another shape, if the layout is dense.
@@ -183,12 +216,12 @@ impl Layout {
     /// Takes over `self`'s padding if the last axis is unchanged.
     fn derive(
         &self,
-        shape: Vec<usize>,
-        strides: Vec<usize>,
+        shape: PerAxis,
+        strides: PerAxis,
         offset: usize,
         same_rows: bool,
     ) -> Result<Self> {
-        let layout = Self::strided(shape, strides, offset)?;
+        let layout = Self::new(shape, strides, offset)?;
         Ok(if same_rows { layout.zero_padded(self.padded_cols) } else { layout })
     }
 
@@ -226,7 +259,7 @@ impl Layout {
     pub(crate) fn broadcast(&self, shape: &[usize]) -> Result<Self> {
         let refuse = || shape_error!("shape {:?} does not broadcast to {shape:?}", self.shape);
         let added = shape.len().checked_sub(self.shape.len()).ok_or_else(refuse)?;
-        let mut strides = vec![0; added];
+        let mut strides: PerAxis = smallvec![0; added];
         for ((&from, &to), &stride) in self.shape.iter().zip(&shape[added..]).zip(&self.strides) {
             strides.push(match from {
                 _ if from == to => stride,
@@ -235,7 +268,7 @@ impl Layout {
             });
         }
         self.derive(
-            shape.to_vec(),
+            PerAxis::from_slice(shape),
             strides,
             self.offset,
             !self.shape.is_empty() && self.shape.last() == shape.last(),
@@ -244,15 +277,15 @@ impl Layout {
 }
 
 /// Merges (size, stride) axes, given innermost first, where one continues another.
-pub(crate) fn merge(axes: impl Iterator<Item = (usize, usize)>) -> Vec<(usize, usize)> {
-    let mut merged: Vec<(usize, usize)> = Vec::new();
+pub(crate) fn merge(axes: impl Iterator<Item = (usize, usize)>) -> Axes {
+    let mut merged = Axes::new();
     for (size, stride) in axes.filter(|&(size, _)| size != 1) {
         match merged.last_mut() {
             Some(inner) if inner.0 * inner.1 == stride => inner.0 *= size,
             _ => merged.push((size, stride)),
         }
     }
-    if merged.is_empty() { vec![(1, 0)] } else { merged }
+    if merged.is_empty() { smallvec![(1, 0)] } else { merged }
 }
 
 /// The sum of each axis's stride times its digit of `index`.

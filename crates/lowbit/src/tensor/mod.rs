@@ -1,24 +1,29 @@
 //! Tensors and their views, and the operands and outputs of operations.
 
+mod alignment;
+mod blocks;
 mod layout;
 mod operand;
 mod output;
 mod quantized;
 mod spec;
 
+pub(crate) use blocks::BlockGrid;
 pub use layout::Layout;
-pub(crate) use layout::{locate, merge};
+pub(crate) use layout::{Axes, locate, merge};
 pub use operand::{Operand, Value};
 pub use output::Output;
+pub(crate) use output::OutputParts;
 pub use quantized::Quantized;
 pub(crate) use quantized::{Scaling, row_alignment};
 pub use spec::Spec;
+pub(crate) use spec::Types;
 
 use crate::backend::Device;
 use crate::error::{Error, Result, shape_error};
 use crate::memory::Buffer;
 use lowbit_formats::{DType, Format};
-use std::{fmt, ops::Range};
+use std::{borrow::Cow, fmt, ops::Range};
 
 /// Values of one type on a device. FP6 and FP4 are packed, and shapes always count values.
 ///
@@ -38,6 +43,22 @@ pub(crate) fn packed_size(len: usize, dtype: DType) -> usize {
     (len / 8).saturating_mul(bits).saturating_add((len % 8 * bits).div_ceil(8))
 }
 
+/// The format that moves a type's bits. Integers move as a float of their width would.
+pub(crate) fn storage_format(dtype: DType) -> Format {
+    dtype.format().unwrap_or(if dtype.bits() == 8 { Format::E4M3 } else { Format::F32 })
+}
+
+/// Refuses integers.
+pub(crate) fn check_float(role: &'static str, found: DType) -> Result<Format> {
+    found.format().ok_or(Error::Type { role, expected: "a float type", found })
+}
+
+/// Refuses integers and E8M0, which has no zero.
+pub(crate) fn check_signed(role: &'static str, found: DType) -> Result<Format> {
+    let format = found.format().filter(|format| format.is_signed());
+    format.ok_or(Error::Type { role, expected: "a signed float type", found })
+}
+
 /// Refuses anything but f32, f16 and bf16.
 pub(crate) fn check_wide(role: &'static str, dtype: DType) -> Result<()> {
     match dtype {
@@ -54,7 +75,7 @@ impl Tensor {
         dtype: DType,
         layout: Layout,
     ) -> Result<Self> {
-        let needed = packed_size(layout.end(), dtype);
+        let needed = packed_size(layout.padded_end(), dtype);
         if needed > buffer.size() {
             let (shape, strides, size) = (layout.shape(), layout.strides(), buffer.size());
             return Err(shape_error!(
@@ -64,14 +85,9 @@ impl Tensor {
         Ok(Self { device, buffer, dtype, layout })
     }
 
-    /// A new tensor on the same device.
-    pub(crate) fn sibling(&self, buffer: Buffer, dtype: DType, layout: Layout) -> Result<Self> {
-        Self::new(self.device.clone(), buffer, dtype, layout)
-    }
-
     /// The same memory, read another way.
     pub(crate) fn reread(&self, dtype: DType, layout: Layout) -> Result<Self> {
-        self.sibling(self.buffer.clone(), dtype, layout)
+        Self::new(self.device.clone(), self.buffer.clone(), dtype, layout)
     }
 
     pub(crate) fn with_layout(&self, layout: Layout) -> Result<Self> {
@@ -93,13 +109,9 @@ impl Tensor {
         self.dtype
     }
 
-    /// The format that moves its bits. Integers move as a float of their width would.
+    /// See [`storage_format`].
     pub(crate) fn format(&self) -> Format {
-        self.dtype.format().unwrap_or(if self.dtype.bits() == 8 {
-            Format::E4M3
-        } else {
-            Format::F32
-        })
+        storage_format(self.dtype)
     }
 
     /// Where its values lie in its memory.
@@ -170,22 +182,16 @@ impl Tensor {
 
     /// A view with the last two axes swapped.
     pub fn transpose(&self) -> Result<Self> {
-        let mut axes: Vec<_> = (0..self.shape().len()).collect();
-        match &mut axes[..] {
-            [.., rows, cols] => std::mem::swap(rows, cols),
-            _ => {
-                return Err(shape_error!("shape {:?} has no two axes to swap", self.shape()));
-            }
-        }
-        self.permute(&axes)
+        self.with_layout(self.layout.transposed()?)
     }
 
-    /// The tensor or its transpose, whichever has dense rows, for work that ignores order.
-    pub(crate) fn in_memory_order(&self) -> Self {
-        self.transpose()
-            .ok()
-            .filter(|_| self.layout.is_transposed())
-            .unwrap_or_else(|| self.clone())
+    /// A dense tensor as one long row, if `flat`.
+    pub(crate) fn flattened_if(&self, flat: bool) -> Result<Cow<'_, Self>> {
+        Ok(if flat {
+            Cow::Owned(self.with_layout(self.layout.flattened())?)
+        } else {
+            Cow::Borrowed(self)
+        })
     }
 
     /// A view of a range of one axis.
@@ -203,15 +209,9 @@ impl Tensor {
         self.device.check_same(&other.device)
     }
 
-    /// Refuses a tensor of integers.
-    pub(crate) fn check_float(&self, role: &'static str) -> Result<Format> {
-        self.dtype.format().ok_or(Error::Type { role, expected: "a float type", found: self.dtype })
-    }
-
     /// Refuses a tensor of integers or of E8M0, which has no zero.
     pub(crate) fn check_signed(&self, role: &'static str) -> Result<Format> {
-        let format = self.dtype.format().filter(|format| format.is_signed());
-        format.ok_or(Error::Type { role, expected: "a signed float type", found: self.dtype })
+        check_signed(role, self.dtype)
     }
 }
 

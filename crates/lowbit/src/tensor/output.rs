@@ -26,11 +26,19 @@ pub struct Output<'a> {
 }
 
 #[derive(Debug)]
-#[allow(clippy::large_enum_variant, reason = "a box would cost each slice an allocation")]
 enum View<'a> {
     Borrowed(Operand<'a>),
     /// A part, whose buffers do not count as owners.
-    Sliced(Value),
+    Sliced(Box<Value>),
+}
+
+/// The tensors of one output, which can be written at the same time.
+pub(crate) struct OutputParts<'a> {
+    pub codes: Output<'a>,
+    /// The scales of blocks that are smaller than the tensor.
+    pub block_scales: Option<Output<'a>>,
+    /// The scale that spans the tensor. It is not to be written if others share it.
+    pub tensor_scale: Option<Output<'a>>,
 }
 
 impl Tensor {
@@ -84,6 +92,11 @@ impl<'a> Output<'a> {
         output.check_exclusive().map(|()| output)
     }
 
+    /// Access to a copy of `original`, which shares what that does.
+    pub(crate) fn like(copy: &'a mut Value, original: &Output) -> Result<Self> {
+        Ok(Self { shares_tensor_scale: original.shares_tensor_scale, ..copy.output()? })
+    }
+
     /// Refuses memory that has gained another owner, as a clone of [`Output::codes`] is.
     pub(crate) fn check_exclusive(&self) -> Result<()> {
         if self.as_operand().parts().all(|part| part.buffer().has_one_owner()) {
@@ -108,7 +121,7 @@ impl<'a> Output<'a> {
         part.parts_mut().for_each(|tensor| tensor.buffer.disown());
         let spans_tensor = |it: Scheme| it.block() == Block::Tensor || it.global().is_some();
         let shares_tensor_scale = operand.scheme().is_some_and(spans_tensor);
-        Ok(Self { view: View::Sliced(part), shares_tensor_scale })
+        Ok(Self { view: View::Sliced(Box::new(part)), shares_tensor_scale })
     }
 
     fn rows(self, rows: Range<usize>) -> Result<Self> {
@@ -127,13 +140,30 @@ impl<'a> Output<'a> {
     pub fn as_operand(&self) -> Operand<'_> {
         match &self.view {
             View::Borrowed(operand) => *operand,
-            View::Sliced(value) => value.into(),
+            View::Sliced(value) => (&**value).into(),
+        }
+    }
+
+    /// Each part has memory of its own, so they can be borrowed together.
+    pub(crate) fn split(&mut self) -> OutputParts<'_> {
+        fn plain(part: &Tensor) -> Output<'_> {
+            Output { view: View::Borrowed(part.into()), shares_tensor_scale: false }
+        }
+        let whole = self.as_operand();
+        let (block_scales, tensor_scale) = match whole.scheme().map(Scheme::block) {
+            Some(Block::Tensor) => (None, whole.scales()),
+            _ => (whole.scales(), whole.global_scale()),
+        };
+        OutputParts {
+            codes: plain(whole.codes()),
+            block_scales: block_scales.map(plain),
+            tensor_scale: tensor_scale.map(plain),
         }
     }
 
     /// The codes alone, as a plain output.
     pub fn codes_mut(&mut self) -> Output<'_> {
-        Output { view: View::Borrowed(self.codes().into()), shares_tensor_scale: false }
+        self.split().codes
     }
 
     /// The scales alone, as a plain output.
@@ -141,25 +171,25 @@ impl<'a> Output<'a> {
     /// # Errors
     /// If it is not quantized, or if values outside it share its one scale.
     pub fn scales_mut(&mut self) -> Result<Output<'_>> {
-        let spans_tensor = self.scheme().is_some_and(|scheme| scheme.block() == Block::Tensor);
-        self.scale_part(self.as_operand().scales(), spans_tensor)
+        if self.scheme().is_some_and(|scheme| scheme.block() == Block::Tensor) {
+            return self.global_scale_mut();
+        }
+        self.split()
+            .block_scales
+            .ok_or_else(|| Error::Scales("a plain tensor has no scales".into()))
     }
 
-    /// The whole-tensor scale of a two-level scheme, as a plain output.
+    /// The scale that spans the whole tensor, as a plain output.
     ///
     /// # Errors
     /// If it has none, or if values outside it share it.
     pub fn global_scale_mut(&mut self) -> Result<Output<'_>> {
-        self.scale_part(self.as_operand().global_scale(), true)
-    }
-
-    fn scale_part<'b>(&self, part: Option<&'b Tensor>, spans_tensor: bool) -> Result<Output<'b>> {
-        if spans_tensor && self.shares_tensor_scale {
+        if self.shares_tensor_scale {
             return Err(Error::NotWritable("values outside it share its whole-tensor scale"));
         }
-        let part =
-            part.ok_or_else(|| Error::Scales(format!("{} has no such scale", self.spec())))?;
-        Ok(Output { view: View::Borrowed(part.into()), shares_tensor_scale: false })
+        self.split()
+            .tensor_scale
+            .ok_or_else(|| Error::Scales("it has no whole-tensor scale".into()))
     }
 
     /// See [`Spec::shares_tensor_scale`].

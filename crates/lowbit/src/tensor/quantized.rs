@@ -1,6 +1,6 @@
 //! Codes together with their scales.
 
-use super::Tensor;
+use super::{BlockGrid, Tensor};
 use crate::error::{Result, shape_error};
 use lowbit_formats::{Block, DType, Global, Scheme};
 use lowbit_kernels::packing::{RUN, word_group};
@@ -81,10 +81,11 @@ impl Quantized {
     pub(crate) fn sliced(&self, axis: usize, range: Range<usize>) -> Result<Self> {
         let codes = self.codes.slice(axis, range.clone())?;
         let (size, from_last) = (self.shape()[axis], self.shape().len() - 1 - axis);
+        let blocks = BlockGrid::new(self.scheme.block(), self.codes.layout());
         let step = match (self.scheme.block(), from_last) {
             (Block::Tensor, _) | (Block::Row, 0) => return Ok(Self { codes, ..self.clone() }),
-            (Block::Tile { cols, .. }, 0) => cols as usize,
-            (Block::Tile { rows, .. }, 1) => rows as usize,
+            (_, 0) => blocks.width(),
+            (_, 1) => blocks.height(),
             _ => 1,
         };
         if [range.start, range.end].iter().any(|&end| !end.is_multiple_of(step) && end != size) {

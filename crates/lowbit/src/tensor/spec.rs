@@ -1,7 +1,7 @@
 //! What is known of an operand without its memory.
 
-use super::{Layout, Operand, Quantized, Tensor, packed_size, row_alignment};
-use crate::error::{Result, shape_error};
+use super::{Layout, Operand, Quantized, Tensor, row_alignment};
+use crate::error::{Error, Result, shape_error};
 use lowbit_formats::{Block, DType, Scheme};
 use std::fmt;
 
@@ -20,6 +20,15 @@ struct ScaleSpecs {
     scales: Spec,
     global: Option<Spec>,
     shares_tensor_scale: bool,
+}
+
+/// A [`Spec`] without its layouts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Types {
+    pub dtype: DType,
+    pub scheme: Option<Scheme>,
+    pub scales: Option<DType>,
+    pub global: Option<DType>,
 }
 
 impl Spec {
@@ -45,11 +54,11 @@ impl Spec {
         let shape = shape.into();
         let scales_in_a_word = 32 / scheme.scale_dtype().bits() as usize;
         let scales = Layout::padded(scheme.scale_shape(&shape), scales_in_a_word)?;
-        Self::quantized_with(scheme, shape, Self::with_layout(scheme.scale_dtype(), scales))
+        Self::quantized_with(scheme, &shape, Self::with_layout(scheme.scale_dtype(), scales))
     }
 
     /// [`Spec::quantized`], with these scales.
-    pub(crate) fn quantized_with(scheme: Scheme, shape: Vec<usize>, scales: Self) -> Result<Self> {
+    pub(crate) fn quantized_with(scheme: Scheme, shape: &[usize], scales: Self) -> Result<Self> {
         if shape.is_empty() && scheme.block() != Block::Tensor {
             return Err(shape_error!("{scheme} needs a tensor with at least one axis"));
         }
@@ -107,14 +116,17 @@ impl Spec {
         self
     }
 
-    /// The bytes of a buffer that holds the values or codes, and the padding of their last row.
-    pub(crate) fn buffer_size(&self) -> usize {
-        let padding = self.layout.padded_cols() - self.layout.cols();
-        if self.layout.is_empty() {
-            0
-        } else {
-            packed_size(self.layout.end() + padding, self.dtype)
-        }
+    pub(crate) fn types(&self) -> Types {
+        let (scales, global) =
+            (self.scales().map(Self::dtype), self.global_scale().map(Self::dtype));
+        Types { dtype: self.dtype, scheme: self.scheme(), scales, global }
+    }
+
+    /// Refuses a quantized operand where only a plain tensor will do.
+    pub(crate) fn check_plain(&self, role: &str) -> Result<()> {
+        let refuse =
+            |scheme| Err(Error::Scales(format!("{role} must be a plain tensor, not {scheme}")));
+        self.scheme().map_or(Ok(()), refuse)
     }
 
     /// Whether an operand differs from this at most in its offsets.

@@ -5,7 +5,7 @@ use crate::input::scale_or_one;
 use crate::isa::Target;
 use crate::isa::convert::{Range, encode};
 use crate::packing::{word_of, words_for};
-use crate::{Input, Scales, Words};
+use crate::{Input, Placement, Scales, Words, row_start};
 use cubecl::prelude::*;
 use lowbit_formats::{Format, Overflow};
 
@@ -22,6 +22,7 @@ pub struct Addend {
 pub struct Epilogue {
     output: Words,
     pitch: usize,
+    placement: ComptimeOption<Placement>,
     alpha: f32,
     /// The scales that are the same all along K.
     x_scales: ComptimeOption<Scales>,
@@ -29,7 +30,7 @@ pub struct Epilogue {
     addends: Sequence<Addend>,
     #[cube(comptime)]
     format: Format,
-    /// Whether rows have an odd pitch, which only f32 can have.
+    /// Whether a row may start or end in the middle of a pair, which only one of f32 can.
     #[cube(comptime)]
     odd: bool,
     #[cube(comptime)]
@@ -70,7 +71,8 @@ impl Epilogue {
         values[0] = self.finish(work, down, across, first);
         values[1] = self.finish(work, down, across + 1, second);
         if row < work.m && col < work.n {
-            let word = word_of((work.output_first + row) * self.pitch + col, format);
+            let start = row_start(&self.placement, work.output_first + row, self.pitch);
+            let word = word_of(start + col, format);
             if comptime![format != Format::F32] {
                 let words = encode(
                     &values,

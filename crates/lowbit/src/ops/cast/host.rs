@@ -1,28 +1,26 @@
 //! Cast, dequantize and copy on the host.
 
-use super::CastWork;
+use super::op::{CastWork, Conversion};
 use crate::cpu::bits::CHUNK;
 use crate::cpu::lanes::{self, Encoding};
-use crate::cpu::memory::Memory;
 use crate::cpu::reader::{Reader, ScaleReader};
 use crate::cpu::transpose::{BUDGET, Transposed};
 use crate::cpu::{Lanes, TASK};
 use crate::error::Result;
-use crate::memory::Buffer;
 use crate::tensor::packed_size;
 use rayon::prelude::*;
 use std::ops::Range;
 
 /// Works through the output as one long row, since packed rows need not start on a byte.
-pub(super) fn cast(work: &CastWork) -> Result<Buffer> {
+pub(super) fn cast(work: &CastWork, output: &mut [u8]) -> Result<()> {
+    let Conversion { to, overflow, seed, pitch } = work.conversion;
     let (reader, cols) = (Reader::new(work.input), work.input.layout().cols());
     let scales = work.scaling.map(|scaling| ScaleReader::new(scaling, work.input));
-    let format = work.to.format().unwrap_or(work.input.format());
-    let encoding =
-        work.overflow.map_or(Encoding::Raw, |overflow| Encoding::new(overflow, work.seed));
-    let len = work.input.layout().rows() * work.pitch;
+    let format = to.format().unwrap_or(work.input.format());
+    let encoding = overflow.map_or(Encoding::Raw, |overflow| Encoding::new(overflow, seed));
+    let len = work.input.layout().rows() * pitch;
 
-    let read = |reader: &Reader, row, col, out: &mut [u32]| match work.overflow {
+    let read = |reader: &Reader, row, col, out: &mut [u32]| match overflow {
         None => reader.codes(row, col, out),
         Some(_) => reader.values(row, col, out),
     };
@@ -32,7 +30,7 @@ pub(super) fn cast(work: &CastWork) -> Result<Buffer> {
     let turns =
         work.input.layout().is_transposed() && height >= 16 && (16..=BUDGET).contains(&cols);
     let columns = turns.then(|| work.input.transpose()).transpose()?.map(|it| Reader::new(&it));
-    let task_len = if turns { BUDGET.max(16 * work.pitch).next_multiple_of(CHUNK) } else { TASK };
+    let task_len = if turns { BUDGET.max(16 * pitch).next_multiple_of(CHUNK) } else { TASK };
     let turn = |columns: &Reader, row: usize, end: usize| {
         let (first, top) = (row / height * cols, row % height);
         let count = (end - row).min(height - top).min(CHUNK);
@@ -41,16 +39,16 @@ pub(super) fn cast(work: &CastWork) -> Result<Buffer> {
     };
 
     let fill = |start: usize, mut values: &mut [u32], turned: &mut Option<(Range<_>, _)>| {
-        let (mut row, mut col) = (start / work.pitch, start % work.pitch);
+        let (mut row, mut col) = (start / pitch, start % pitch);
         while !values.is_empty() {
-            let (piece, rest) = values.split_at_mut(values.len().min(work.pitch - col));
+            let (piece, rest) = values.split_at_mut(values.len().min(pitch - col));
             let (piece, padding) = piece.split_at_mut(piece.len().min(cols.saturating_sub(col)));
             match &columns {
                 _ if piece.is_empty() => {}
                 None => read(&reader, row, col, piece),
                 Some(columns) => {
                     turned.take_if(|(rows, _)| !rows.contains(&row));
-                    let end = || len.min((start / task_len + 1) * task_len).div_ceil(work.pitch);
+                    let end = || len.min((start / task_len + 1) * task_len).div_ceil(pitch);
                     let (rows, tile) = turned.get_or_insert_with(|| turn(columns, row, end()));
                     piece.copy_from_slice(&tile.column(row - rows.start)[col..][..piece.len()]);
                 }
@@ -61,15 +59,14 @@ pub(super) fn cast(work: &CastWork) -> Result<Buffer> {
         }
     };
 
-    let mut output = Memory::new(packed_size(len, work.to))?;
-    output.par_chunks_mut(packed_size(task_len, work.to)).enumerate().for_each(|(task, output)| {
+    output.par_chunks_mut(packed_size(task_len, to)).enumerate().for_each(|(task, output)| {
         let (mut values, mut turned) = (Lanes::new(), None);
-        for (chunk, output) in output.chunks_mut(packed_size(CHUNK, work.to)).enumerate() {
+        for (chunk, output) in output.chunks_mut(packed_size(CHUNK, to)).enumerate() {
             let start = task * task_len + chunk * CHUNK;
             let values = &mut values.0[..CHUNK.min(len - start)];
             fill(start, values, &mut turned);
             lanes::encode(values, format, encoding, start, output);
         }
     });
-    Ok(output.into())
+    Ok(())
 }

@@ -1,39 +1,29 @@
 //! The check of a cast or a dequantization. It must agree with the host bit for bit.
 
-use super::{CastWork, host, launch};
+use super::host;
+use super::launch::Kernel;
+use super::op::{CastOp, CastWork, Conversion, Request};
 use crate::backend::Device;
 use crate::error::Result;
 use crate::gpu::Gpu;
-use crate::runtime::Launcher;
-use crate::runtime::self_check::samples::{self, AWKWARD_SCALES, ScaleType, random};
+use crate::runtime::self_check::samples::{self, AWKWARD_SCALES, random};
 use crate::runtime::self_check::{Finding, compare, exact};
-use crate::tensor::{Layout, Tensor, packed_size};
-use lowbit_formats::{DType, Format, Overflow};
+use crate::runtime::{Launcher, Runs};
+use crate::tensor::{Layout, Operand, Spec, Tensor, Types, packed_size};
+use lowbit_formats::{DType, Format};
 use lowbit_kernels::isa::Target;
-use lowbit_kernels::ops::cast::CastPlan;
 
 /// All that a cast's kernel is compiled for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Cast {
-    from: DType,
-    plan: CastPlan,
-    aligned: bool,
-    scales: Option<ScaleType>,
+#[derive(Hash)]
+struct Key {
+    from: Types,
+    kernel: Kernel,
     stochastic: bool,
-}
-
-impl Cast {
-    pub(crate) fn of(work: &CastWork, target: Target) -> Self {
-        let (plan, aligned) = launch::plan(work, target);
-        let scales = work.scaling.map(ScaleType::of);
-        Self { from: work.input.dtype(), plan, aligned, scales, stochastic: work.seed.is_some() }
-    }
 }
 
 /// Every code of a type, in a view like `like`. For f32 it is every bf16, which holds each tie of a
 /// narrow format, and some neighbours of each.
-pub(crate) fn sample(like: &Tensor) -> Result<Tensor> {
-    let (dtype, layout) = (like.dtype(), like.layout());
+fn sample(dtype: DType, layout: &Layout) -> Result<Tensor> {
     let len = if dtype == DType::F32 { 1 << 18 } else { 1 << 16 };
     let cols = match layout.rows() {
         1 => len + layout.cols() % samples::PERIOD,
@@ -51,59 +41,60 @@ pub(crate) fn sample(like: &Tensor) -> Result<Tensor> {
     Device::host().tensor(&words, [words.len()])?.reread(dtype, view)
 }
 
-fn trial(like: &CastWork, device: &Device, target: Target) -> Result<Finding> {
-    let input = sample(like.input)?;
-    let scales = like
-        .scaling
-        .map(|it| ScaleType::of(it).sample(input.shape(), AWKWARD_SCALES))
-        .transpose()?;
-    let work =
-        CastWork { input: &input, scaling: scales.as_ref(), pitch: input.layout().cols(), ..*like };
-    let (copy, scales_copy) =
-        (input.mirrored(device)?, work.scaling.map(|it| it.mirrored(device)).transpose()?);
-    let actual = launch::cast(
-        device.launcher()?,
-        &CastWork { input: &copy, scaling: scales_copy.as_ref(), ..work },
-        target,
-    )?;
-    let layout = Layout::dense(input.shape())?;
-    let expected = input.sibling(host::cast(&work)?, like.to, layout.clone())?;
-    compare(&[copy.sibling(actual, like.to, layout)?], &[expected], exact)
+fn work(input: Operand, conversion: Conversion) -> CastWork {
+    let conversion = Conversion { pitch: input.layout().cols(), ..conversion };
+    CastWork { input: input.codes(), scaling: input.scaling(), conversion }
+}
+
+fn trial(like: &Layout, key: Key, conversion: Conversion, device: &Device) -> Result<Finding> {
+    let input = samples::scaled(sample(key.from.dtype, like)?, key.from, AWKWARD_SCALES)?;
+    let (input, copy) = (Operand::from(&input), Operand::from(&input).mirrored(device)?);
+    let shape @ [_, cols] = [input.layout().rows(), input.layout().cols()];
+    let actual = samples::output(device, conversion.to, shape, cols, key.kernel.placed)?;
+    key.kernel.launch(device.launcher()?, &work((&copy).into(), conversion), &actual)?;
+    let mut expected = samples::output(&Device::host(), conversion.to, shape, cols, false)?;
+    host::cast(&work(input, conversion), expected.output()?.host_rows(cols)?)?;
+    compare(&[actual], &[expected], exact)
 }
 
 impl Gpu {
-    /// The target to cast with, if any can be trusted. A copy converts nothing, and has no check.
-    pub(super) fn cast_target(&self, work: &CastWork) -> Result<Option<Target>> {
-        if work.overflow.is_none() {
-            return Ok(Some(self.target));
+    /// The kernel of the first target that can be trusted. A copy converts nothing, and has no check.
+    pub(super) fn proven_cast(
+        &self,
+        input: &Spec,
+        conversion: Conversion,
+        flat: bool,
+        kernel: impl Fn(Target) -> Kernel,
+    ) -> Result<Kernel> {
+        if conversion.overflow.is_none() {
+            return Ok(kernel(self.target));
         }
-        self.first_proven_target(
-            |target| Cast::of(work, target),
-            || format!("cast of {} to {}", work.input.dtype(), work.to),
-            |device, target| trial(work, device, target),
-        )
+        let (from, stochastic) = (input.types(), conversion.seed.is_some());
+        let key = |target| Key { from, kernel: kernel(target), stochastic };
+        let like = || if flat { input.layout().flattened() } else { input.layout().clone() };
+        let target = self.first_proven_target(
+            key,
+            || format!("cast of {} to {}", input.dtype(), conversion.to),
+            |device, target| trial(&like(), key(target), conversion, device),
+        )?;
+        Ok(kernel(target))
     }
 
     /// The target for a kernel of the caller's that converts these formats. It has the chip's own
     /// conversions only if casts both ways have passed their checks.
     pub(crate) fn target_for(&self, formats: &[Format]) -> Target {
-        let passes = |from: DType, to: DType, overflow| {
-            // Only the type and the layout of this tensor are looked at.
-            let input = Device::host().zeros(from, [samples::PERIOD])?;
-            let work = CastWork {
-                input: &input,
-                scaling: None,
-                to,
-                overflow: Some(overflow),
-                seed: None,
-                pitch: input.len(),
-            };
-            self.cast_target(&work).map(|target| target == Some(self.target))
+        let passes = |from: DType, to: DType| -> Result<bool> {
+            let input = &Spec::new(from, [samples::PERIOD])?;
+            let conversion = CastOp::new(to).conversion(input)?;
+            let request =
+                Request { input, output: input, runs: Runs::Once, is_new: true, operand: None };
+            let kernel = |target| Kernel::new(request, conversion, true, target);
+            Ok(self.proven_cast(input, conversion, true, kernel)?.plan.target == self.target)
         };
         let sound = |&format: &Format| {
             format == Format::F32
-                || passes(DType::F32, format.into(), Overflow::Saturate) == Ok(true)
-                    && passes(format.into(), DType::F32, Overflow::NonFinite) == Ok(true)
+                || passes(DType::F32, format.into()) == Ok(true)
+                    && passes(format.into(), DType::F32) == Ok(true)
         };
         let software = self.target.without_conversions();
         let unchecked = self.verdicts.is_none() || software == self.target;
@@ -116,4 +107,24 @@ impl Launcher<'_> {
     pub fn target(&self, formats: &[Format]) -> Target {
         self.gpu.target_for(formats)
     }
+}
+
+#[test]
+fn a_sample_suits_the_kernel_that_the_callers_tensor_takes() -> Result<()> {
+    let kernel = |operand: &Tensor| -> Result<_> {
+        let input = &operand.spec();
+        let request = Request {
+            input,
+            output: input,
+            runs: Runs::Once,
+            is_new: true,
+            operand: Some(operand),
+        };
+        Ok(Kernel::new(request, CastOp::new(DType::F16).conversion(input)?, false, Target::SM_90A))
+    };
+    for view in samples::views(&Device::offline(Target::SM_90A))? {
+        let sample = sample(view.dtype(), view.layout())?;
+        assert_eq!(kernel(&sample)?, kernel(&view)?, "{:?}", view.layout());
+    }
+    Ok(())
 }

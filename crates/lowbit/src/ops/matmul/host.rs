@@ -1,8 +1,10 @@
 //! Multiplying on the host. A panel of activations is decoded once; weights are decoded a few rows
 //! at a time into L1, and used there by every row of the panel.
 
-use super::MatmulWork;
-use super::host_operand::Side;
+use super::MatmulPath;
+use super::host_operand::OperandReader;
+use super::problem::{Operands, Problem};
+use crate::backend::Device;
 use crate::cpu::bits::CHUNK;
 use crate::cpu::dot::{LANES, Rows, Staged, WEIGHT_ROWS};
 use crate::cpu::lanes::{self, Encoding};
@@ -10,13 +12,12 @@ use crate::cpu::memory::Memory;
 use crate::cpu::reader::Reader;
 use crate::cpu::{Lanes, TASK};
 use crate::error::Result;
-use crate::memory::Buffer;
-use crate::tensor::{locate, packed_size};
+use crate::tensor::{Tensor, locate, packed_size};
 use lowbit_formats::{Format, Overflow};
 use rayon::prelude::*;
 
 /// The most rows and columns of the output that one task computes.
-pub(super) const TILE: (usize, usize) = (128, 16 * WEIGHT_ROWS);
+const TILE: (usize, usize) = (128, 16 * WEIGHT_ROWS);
 /// The values of activations that stay in L2 while weights stream past.
 const RESIDENT: usize = 1 << 17;
 
@@ -39,55 +40,76 @@ impl Segment {
 }
 
 /// The batches, or the groups, in the order of the output.
-fn segments(work: &MatmulWork) -> Result<Vec<Segment>> {
-    let Some(sizes) = &work.groups else {
+fn segments(problem: &Problem, groups: Option<&Tensor>) -> Result<Vec<Segment>> {
+    let Some(sizes) = groups else {
         let batch = |batch| {
             let (x_first, w_first) =
-                (locate(&work.x.batches, batch), locate(&work.w.batches, batch));
-            Segment { height: work.m, x_first, output_first: batch * work.m, w_first, spare: false }
+                (locate(&problem.x.batches, batch), locate(&problem.w.batches, batch));
+            Segment {
+                height: problem.m,
+                x_first,
+                output_first: batch * problem.m,
+                w_first,
+                spare: false,
+            }
         };
-        return Ok((0..work.batches).map(batch).collect());
+        return Ok((0..problem.batches).map(batch).collect());
     };
     let (sizes, mut next) = (sizes.to_vec::<u32>()?, 0);
     let group = |group: usize| {
         let (first, spare) = (next, group == sizes.len());
-        next = if spare { work.m } else { work.m.min(first.saturating_add(sizes[group] as usize)) };
+        next = if spare {
+            problem.m
+        } else {
+            problem.m.min(first.saturating_add(sizes[group] as usize))
+        };
         Segment {
             height: next - first,
             x_first: first,
             output_first: first,
-            w_first: group.min(sizes.len() - 1) * work.n,
+            w_first: group.min(sizes.len() - 1) * problem.n,
             spare,
         }
     };
     Ok((0..=sizes.len()).map(group).collect())
 }
 
-struct Job<'a> {
-    work: &'a MatmulWork,
-    x: Side<'a>,
-    w: Side<'a>,
+struct Product<'a> {
+    problem: &'a Problem,
+    x: OperandReader,
+    w: OperandReader,
     addends: Vec<(Reader, f32)>,
     /// K, in whole vectors.
     k: usize,
 }
 
-pub(super) fn matmul(work: &MatmulWork) -> Result<Buffer> {
-    let addends =
-        work.addends.iter().map(|(tensor, factor)| (Reader::new(tensor), *factor)).collect();
-    let job = Job {
-        work,
-        x: Side::new(&work.x),
-        w: Side::new(&work.w),
+pub(super) fn path(problem: &Problem) -> MatmulPath {
+    MatmulPath {
+        kernel: "host",
+        instruction: Device::host().info().products[0].clone(),
+        decodes: [&problem.x, &problem.w].iter().any(|operand| operand.types.dtype.bits() < 32),
+        short_accumulator: false,
+        tile: TILE,
+        slices: 1,
+    }
+}
+
+/// Fills `output`, whose rows are [`Problem::pitch`] apart.
+pub(super) fn matmul(problem: &Problem, operands: &Operands, output: &mut [u8]) -> Result<()> {
+    let factors = problem.addends.iter().map(|addend| addend.factor);
+    let addends = operands.addends.iter().map(Reader::new).zip(factors).collect();
+    let product = Product {
+        problem,
+        x: OperandReader::new(&operands.x),
+        w: OperandReader::new(&operands.w),
         addends,
-        k: work.k.next_multiple_of(LANES),
+        k: problem.k.next_multiple_of(LANES),
     };
-    let row_bytes = packed_size(work.pitch(), work.output);
-    let mut output = Memory::new((work.batches * work.m).saturating_mul(row_bytes))?;
+    let row_bytes = packed_size(problem.pitch(), problem.output);
     // Long rows make shorter panels, to bound the memory that each thread takes.
-    let height = (16 * RESIDENT / job.k).clamp(4, TILE.0);
-    let mut rest = &mut output[..];
-    let panels = segments(work)?.into_iter().flat_map(|segment| {
+    let height = (16 * RESIDENT / product.k).clamp(4, TILE.0);
+    let mut rest = output;
+    let panels = segments(problem, operands.groups)?.into_iter().flat_map(|segment| {
         let rows = rest.split_off_mut(..segment.height * row_bytes).unwrap_or_default();
         rows.chunks_mut(height * row_bytes)
             .enumerate()
@@ -96,15 +118,14 @@ pub(super) fn matmul(work: &MatmulWork) -> Result<Buffer> {
     panels
         .collect::<Vec<_>>()
         .into_par_iter()
-        .try_for_each(|(segment, output)| job.panel(segment, output))?;
-    Ok(output.into())
+        .try_for_each(|(segment, output)| product.panel(segment, output))
 }
 
-impl Job<'_> {
+impl Product<'_> {
     /// Computes a segment's rows of the output, decoding its activations once.
     fn panel(&self, panel: Segment, output: &mut [u8]) -> Result<()> {
-        let (work, Segment { height, x_first, .. }) = (self.work, panel);
-        let row_bytes = packed_size(work.pitch(), work.output);
+        let (problem, Segment { height, x_first, .. }) = (self.problem, panel);
+        let row_bytes = packed_size(problem.pitch(), problem.output);
         // One more vector keeps rows of a power of two from sharing cache sets.
         let pitch = self.k + LANES;
         let mut memory = Memory::new(4 * (height * pitch + LANES))?;
@@ -121,19 +142,19 @@ impl Job<'_> {
         let rows = Rows { values: bytemuck::cast_slice(decoded), pitch };
 
         // Tiles narrow until every thread has one. No sum depends on their width.
-        let shared = work.n.div_ceil(rayon::current_num_threads());
+        let shared = problem.n.div_ceil(rayon::current_num_threads());
         let tile_width = shared.next_multiple_of(WEIGHT_ROWS).min(TILE.1);
         let mut tiles: Vec<Vec<&mut [u8]>> =
-            (0..work.n.div_ceil(tile_width)).map(|_| Vec::with_capacity(height)).collect();
+            (0..problem.n.div_ceil(tile_width)).map(|_| Vec::with_capacity(height)).collect();
         for row in output.chunks_mut(row_bytes) {
-            let pieces = row.chunks_mut(packed_size(tile_width, work.output));
+            let pieces = row.chunks_mut(packed_size(tile_width, problem.output));
             tiles.iter_mut().zip(pieces).for_each(|(tile, piece)| tile.push(piece));
         }
         // Waking a thread takes as long as about a million products.
         let per_task = (16 * TASK).div_ceil((height * tile_width).saturating_mul(self.k));
         tiles.into_par_iter().enumerate().with_min_len(per_task).for_each(|(tile, output)| {
             let left = tile * tile_width;
-            let width = tile_width.min(work.n - left);
+            let width = tile_width.min(problem.n - left);
             self.finish(&panel, left, width, &self.sums(&panel, rows, left, width), output);
         });
         Ok(())
@@ -169,7 +190,7 @@ impl Job<'_> {
         let mut w_scales = [0; TILE.1];
         self.w.outer_scales(panel.w_first + left, &mut w_scales[..width]);
         let w_scales = w_scales.map(f32::from_bits);
-        let format = self.work.output.format().unwrap_or(Format::F32);
+        let format = self.problem.output.format().unwrap_or(Format::F32);
         let (mut values, mut added) = ([0.0; TILE.1], Lanes::new());
         for (row, output) in output.into_iter().enumerate() {
             let (values, mut x_scale) = (&mut values[..width], [0]);
@@ -179,7 +200,7 @@ impl Job<'_> {
                 *value = sums[col / WEIGHT_ROWS * panel.height + row][col % WEIGHT_ROWS]
                     * w_scale
                     * x_scale
-                    * self.work.alpha;
+                    * self.problem.alpha;
             }
             for (reader, factor) in &self.addends {
                 reader.values(panel.output_first + row, left, &mut added.0[..width]);

@@ -1,15 +1,15 @@
-//! One side of a product on the host, read as scaled f32 values.
+//! An operand of a product on the host, read as scaled f32 values.
 
-use super::Factor;
+use super::problem::ScaledCodes;
 use crate::cpu::bits::CHUNK;
 use crate::cpu::dot::{Dots, LANES, Rows, Staged, WEIGHT_ROWS};
 use crate::cpu::reader::{Reader, ScaleReader};
-use crate::cpu::widen::{Group, Sink, Widener};
 #[cfg(target_arch = "x86_64")]
+use crate::cpu::widen::{Group, Sink, Widener};
 use std::ops::Range;
 
-pub(super) struct Side<'a> {
-    factor: &'a Factor,
+pub(super) struct OperandReader {
+    cols: usize,
     codes: Reader,
     inner: Option<ScaleReader>,
     outer: Option<ScaleReader>,
@@ -17,31 +17,28 @@ pub(super) struct Side<'a> {
     widener: Option<Widener>,
 }
 
-impl<'a> Side<'a> {
-    pub(super) fn new(factor: &'a Factor) -> Self {
-        let reader = |scaling: &Option<_>| {
-            scaling.as_ref().map(|scaling| ScaleReader::new(scaling, &factor.codes))
-        };
+impl OperandReader {
+    pub(super) fn new(operand: &ScaledCodes) -> Self {
+        let reader = |scaling| ScaleReader::new(scaling, operand.codes);
         Self {
-            factor,
-            codes: Reader::new(&factor.codes),
-            inner: reader(&factor.inner),
-            outer: reader(&factor.outer),
+            cols: operand.codes.layout().cols(),
+            codes: Reader::new(operand.codes),
+            inner: operand.inner.as_deref().map(reader),
+            outer: operand.outer.as_deref().map(reader),
             #[cfg(target_arch = "x86_64")]
-            widener: Widener::new(factor.codes.format()),
+            widener: Widener::new(operand.codes.format()),
         }
     }
 
     /// Fills `out`, of at most [`CHUNK`], with a row's scaled values from `col` on, and then zeros.
     pub(super) fn values(&self, row: usize, col: usize, out: &mut [u32]) {
-        let (inside, padding) =
-            out.split_at_mut(out.len().min(self.factor.codes.layout().cols() - col));
+        let (inside, padding) = out.split_at_mut(out.len().min(self.cols - col));
         self.codes.values(row, col, inside);
         self.inner.iter().for_each(|scales| scales.apply(row, col, inside));
         padding.fill(0);
     }
 
-    /// Adds to `sums` the products of the rows of `x` with a few adjacent rows of this side, over
+    /// Adds to `sums` the products of the rows of `x` with a few adjacent rows of this operand, over
     /// `len` values from `col` on.
     pub(super) fn multiply(
         &self,

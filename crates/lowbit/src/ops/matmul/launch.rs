@@ -1,96 +1,113 @@
 //! Launching the products.
+//!
+//! The unchecked launches here are sound for one reason. Each kernel keeps to the sizes of its
+//! `Problem`, which was validated for the very shapes that the runtime has checked. Making an
+//! argument checks its offset and its buffer, and partial sums are allocated for their plan.
 
 use super::plan::{Kernel, Plan};
-use super::{Factor, MatmulWork};
+use super::problem::{Operands, Problem, ScaledCodes};
 use crate::error::Result;
-use crate::gpu::{arguments, handle};
+use crate::gpu::{Gpu, arguments, handle};
 use crate::launch_unchecked;
 use crate::memory::Buffer;
-use crate::runtime::arguments::axes;
+use crate::runtime::arguments::{Rows, axes};
 use crate::runtime::{Access, Launcher};
-use crate::tensor::{Scaling, Tensor, packed_size, row_alignment};
+use crate::tensor::{Layout, Scaling, Tensor, packed_size, row_alignment, storage_format};
 use cubecl::prelude::*;
-use lowbit_formats::Format;
+use lowbit_formats::{DType, Format};
 use lowbit_kernels::Scales;
 use lowbit_kernels::isa::barrier::WatchdogLaunch;
 use lowbit_kernels::isa::tma::{ByteMatrix, TileMap};
 use lowbit_kernels::ops::matmul::*;
 use lowbit_kernels::packing::RUN;
 
+/// A plan, and its scratch.
+pub(super) struct Kernels {
+    pub plan: Plan,
+    /// The f32 sums of each slice of K, where a second kernel has to finish them.
+    partials: Option<Buffer>,
+}
+
+/// One run of a plan.
 struct Product<'a> {
-    gpu: Launcher<'a>,
-    work: &'a MatmulWork,
+    launcher: Launcher<'a>,
+    problem: &'a Problem,
+    operands: &'a Operands<'a>,
     plan: &'a Plan,
     timeout_flag: Option<&'a Buffer>,
 }
 
-/// Launches a plan. A wait that runs out of time sets `timeout_flag`, or traps if there is none.
-pub(super) fn matmul(
-    gpu: Launcher,
-    work: &MatmulWork,
-    plan: &Plan,
-    timeout_flag: Option<&Buffer>,
-) -> Result<Buffer> {
-    let product = Product { gpu, work, plan, timeout_flag };
-    let (rows, slices) = (work.batches * work.m, product.plan.slices);
-    let format = work.output.format().unwrap_or(Format::F32);
-    let output = gpu.gpu.output(rows.saturating_mul(work.pitch()), format)?;
-    let w_scales = product.scales(&work.w, &work.w.outer)?;
+/// The buffers that one kernel would bind to do everything.
+fn bindings(problem: &Problem) -> usize {
+    let scales = [&problem.x, &problem.w].map(|it| [it.types.scales, it.types.global]);
+    3 + problem.addends.len()
+        + problem.groups.iter().count()
+        + scales.iter().flatten().flatten().count()
+}
 
-    if slices == 1 && product.bindings() <= gpu.gpu.max_bindings() {
-        product.product(&output, product.epilogue(&output, format, w_scales)?)?;
-    } else {
+impl Kernels {
+    pub(super) fn new(gpu: &Gpu, problem: &Problem, plan: Plan) -> Result<Self> {
+        let in_two_steps = plan.slices > 1 || bindings(problem) > gpu.max_bindings();
+        let rows = plan.slices.saturating_mul(problem.batches * problem.m);
+        let partials =
+            || gpu.output(rows.saturating_mul(problem.n.next_multiple_of(2)), Format::F32);
+        Ok(Self { partials: in_two_steps.then(partials).transpose()?, plan })
+    }
+
+    /// A wait that runs out of time sets `timeout_flag`, or traps if there is none.
+    pub(super) fn launch(
+        &self,
+        launcher: Launcher,
+        problem: &Problem,
+        operands: &Operands,
+        output: &Tensor,
+        timeout_flag: Option<&Buffer>,
+    ) -> Result<()> {
+        let product = Product { launcher, problem, operands, plan: &self.plan, timeout_flag };
+        let w_scales = product.scales(&operands.w, operands.w.outer.as_deref())?;
+        let Some(partials) = &self.partials else {
+            return product.launch(output.buffer(), product.epilogue(output, w_scales)?);
+        };
+
         // The product applies the weights' scales, since only it knows each row's group.
-        let pitch = work.n.next_multiple_of(2);
-        let partials = gpu.gpu.output((slices * rows).saturating_mul(pitch), Format::F32)?;
-        let (words, target) = (|| gpu.gpu.words(&partials, 2), product.plan.request.target);
-        product.product(
-            &partials,
+        let finishing = product.epilogue(output, None.into())?;
+        let (pitch, words) = (problem.n.next_multiple_of(2), || launcher.gpu.words(partials, 2));
+        let (placement, alpha, x_scales, addends, odd) =
+            (None.into(), 1.0, None.into(), SequenceArg::new(), false);
+        let target = self.plan.request.target;
+        product.launch(
+            partials,
             EpilogueLaunch::new(
                 words(),
                 pitch,
-                1.0,
-                None.into(),
+                placement,
+                alpha,
+                x_scales,
                 w_scales,
-                SequenceArg::new(),
+                addends,
                 Format::F32,
-                false,
+                odd,
                 target,
             ),
         )?;
-        let epilogue = product.epilogue(&output, format, None.into())?;
-        let (partials, problem) = (words(), product.problem(None)?);
-        let cubes = (rows * pitch / 2).div_ceil(SUM_UNITS);
-        // SAFETY: the kernel keeps to the extents in its arguments, which were checked against their buffers.
+        let pairs = problem.batches * problem.m * pitch / 2;
+        let grid = launcher.grid(pairs.div_ceil(SUM_UNITS), SUM_UNITS)?;
+        // SAFETY: see the top of this file.
         unsafe {
-            launch_unchecked!(
-                gpu.grid(cubes, SUM_UNITS)?,
-                sum_slices::SumSlices,
-                partials,
-                problem,
-                epilogue
-            )
-        }?;
+            launch_unchecked!(grid, sum_slices::SumSlices, words(), product.sizes(None)?, finishing)
+        }
     }
-    Ok(output)
 }
 
 impl Product<'_> {
-    /// The buffers that one kernel would bind to do everything.
-    fn bindings(&self) -> usize {
-        let (x, w) = (&self.work.x, &self.work.w);
-        let scalings = [&x.inner, &x.outer, &w.inner, &w.outer].into_iter().flatten();
-        3 + self.work.addends.len() + self.work.groups.iter().count() + scalings.count()
-    }
-
     fn cubes(&self) -> usize {
         self.plan.tiles * self.plan.slices
     }
 
-    fn problem(&self, groups: Option<&Tensor>) -> Result<ProblemLaunch> {
-        let MatmulWork { x, w, batches, m, n, k, .. } = self.work;
+    fn sizes(&self, groups: Option<&Tensor>) -> Result<ProblemLaunch> {
+        let Problem { x, w, batches, m, n, k, .. } = self.problem;
         let groups = groups
-            .map(|sizes| self.gpu.gpu.input(sizes, Access::Gather, self.plan.request.target))
+            .map(|sizes| self.launcher.gpu.input(sizes, Access::Gather, self.plan.request.target))
             .transpose()?;
         Ok(ProblemLaunch::new(
             *m,
@@ -107,99 +124,96 @@ impl Product<'_> {
 
     fn scales(
         &self,
-        factor: &Factor,
-        scaling: &Option<Scaling>,
+        operand: &ScaledCodes,
+        scaling: Option<&Scaling>,
     ) -> Result<ComptimeOptionArgs<Scales>> {
-        Ok(scaling
-            .as_ref()
-            .map(|scaling| self.gpu.gpu.scales(scaling, &factor.codes, self.plan.request.target))
-            .transpose()?
-            .into())
+        let scales =
+            |scaling| self.launcher.gpu.scales(scaling, operand.codes, self.plan.request.target);
+        Ok(scaling.map(scales).transpose()?.into())
     }
 
-    fn operand(&self, factor: &Factor) -> Result<OperandLaunch> {
+    fn operand(&self, scaled: &ScaledCodes) -> Result<OperandLaunch> {
         let access = match self.plan.kernel {
             Kernel::Streamed(plan) => Access::Pieces(plan.len),
             Kernel::Tiled(_) => Access::Pieces(RUN),
-            Kernel::Mma(_) => Access::Pieces(row_alignment(factor.codes.dtype())),
+            Kernel::Mma(_) => Access::Pieces(row_alignment(scaled.codes.dtype())),
             // Only the copy engine reads these.
             Kernel::Wgmma(_) => Access::Gather,
         };
-        let codes = self.gpu.gpu.input(&factor.codes, access, self.plan.request.target)?;
-        Ok(OperandLaunch::new(codes, self.scales(factor, &factor.inner)?))
+        let codes = self.launcher.gpu.input(scaled.codes, access, self.plan.request.target)?;
+        Ok(OperandLaunch::new(codes, self.scales(scaled, scaled.inner.as_deref())?))
     }
 
     fn epilogue(
         &self,
-        output: &Buffer,
-        format: Format,
+        output: &Tensor,
         w_scales: ComptimeOptionArgs<Scales>,
     ) -> Result<EpilogueLaunch> {
-        let (work, target) = (self.work, self.plan.request.target);
-        let addend = |(tensor, factor): &_| {
-            Ok(AddendLaunch::new(self.gpu.gpu.input(tensor, Access::Gather, target)?, *factor))
-        };
-        let addends = work.addends.iter().map(addend).collect::<Result<_>>()?;
-        let x_scales = self.scales(&work.x, &work.x.outer)?;
-        let odd = work.pitch() % 2 == 1;
-        let output = self.gpu.gpu.words(output, if format == Format::F32 && !odd { 2 } else { 1 });
+        let (gpu, problem, target) = (self.launcher.gpu, self.problem, self.plan.request.target);
+        let addends = self.operands.addends.iter().zip(&problem.addends).map(|(tensor, addend)| {
+            Ok(AddendLaunch::new(gpu.input(tensor, Access::Gather, target)?, addend.factor))
+        });
+        let rows = Rows::new(problem.placed, problem.batches * problem.m * problem.pitch());
+        let output = gpu.destination(output, if problem.odd_rows { 1 } else { 2 }, rows)?;
         Ok(EpilogueLaunch::new(
-            output,
-            work.pitch(),
-            work.alpha,
-            x_scales,
+            output.words,
+            problem.pitch(),
+            output.placement,
+            problem.alpha,
+            self.scales(&self.operands.x, self.operands.x.outer.as_deref())?,
             w_scales,
-            addends,
-            format,
-            odd,
+            addends.collect::<Result<_>>()?,
+            storage_format(problem.output),
+            problem.odd_rows,
             target,
         ))
     }
 
-    fn product(&self, output: &Buffer, epilogue: EpilogueLaunch) -> Result<()> {
-        let (gpu, cubes, problem) =
-            (self.gpu, self.cubes(), self.problem(self.work.groups.as_ref())?);
-        let (x, w) = (self.operand(&self.work.x)?, self.operand(&self.work.w)?);
+    fn launch(&self, output: &Buffer, epilogue: EpilogueLaunch) -> Result<()> {
+        let (launcher, cubes, problem) =
+            (self.launcher, self.cubes(), self.sizes(self.operands.groups)?);
+        let (x, w) = (self.operand(&self.operands.x)?, self.operand(&self.operands.w)?);
         match self.plan.kernel {
             Kernel::Streamed(plan) => {
-                // SAFETY: the kernel keeps to the extents in its arguments, which were checked against their buffers.
+                // SAFETY: see the top of this file.
                 unsafe {
-                    launch_unchecked!(gpu.grid(cubes, plan.units)?, streamed_product::StreamedProduct, x, w, problem, epilogue; plan)
+                    launch_unchecked!(launcher.grid(cubes, plan.units)?, streamed_product::StreamedProduct, x, w, problem, epilogue; plan)
                 }?
             }
             Kernel::Tiled(plan) => {
-                // SAFETY: the kernel keeps to the extents in its arguments, which were checked against their buffers.
+                // SAFETY: see the top of this file.
                 unsafe {
-                    launch_unchecked!(gpu.grid(cubes, TiledPlan::UNITS)?, tiled_product::TiledProduct, x, w, problem, epilogue; plan)
+                    launch_unchecked!(launcher.grid(cubes, TiledPlan::UNITS)?, tiled_product::TiledProduct, x, w, problem, epilogue; plan)
                 }?
             }
             Kernel::Mma(plan) => {
-                // SAFETY: the kernel keeps to the extents in its arguments, which were checked against their buffers.
+                // SAFETY: see the top of this file.
                 unsafe {
-                    launch_unchecked!(gpu.grid(cubes, plan.units())?, mma_product::MmaProduct, x, w, problem, epilogue; plan)
+                    launch_unchecked!(launcher.grid(cubes, plan.units())?, mma_product::MmaProduct, x, w, problem, epilogue; plan)
                 }?
             }
             Kernel::Wgmma(plan) => {
-                let mapped = |operand, factor: &Factor, tile| {
-                    let matrix = factor.byte_matrix().expect("the planner checked");
+                let mapped = |operand, scaled: &ScaledCodes, tile| {
+                    let matrix = byte_matrix(scaled.codes.layout(), scaled.codes.dtype())
+                        .expect("the planner checked");
                     // SAFETY: the matrix is the tensor's rows and their padding, which its buffer
                     // holds, and `operand` binds that buffer.
                     let map = |memory| unsafe { TileMap::of(memory, matrix, tile) };
-                    MappedLaunch::new(operand, handle(factor.codes.buffer()).map(map))
+                    MappedLaunch::new(operand, handle(scaled.codes.buffer()).map(map))
                 };
                 let (x, w) = (
-                    mapped(x, &self.work.x, plan.x_copy()),
-                    mapped(w, &self.work.w, plan.w_copy()),
+                    mapped(x, &self.operands.x, plan.x_copy()),
+                    mapped(w, &self.operands.w, plan.w_copy()),
                 );
                 let (a, b) = if plan.swaps() { (w, x) } else { (x, w) };
                 let resident = cubes.min(self.plan.multiprocessors);
                 // A kernel that traps never writes its flag, so the output can stand in for one.
-                let flag = gpu.gpu.words(self.timeout_flag.unwrap_or(output), 1);
+                let flag = launcher.gpu.words(self.timeout_flag.unwrap_or(output), 1);
                 let watchdog = WatchdogLaunch::new(self.timeout_flag.is_some().into(), flag);
                 use wgmma_product as kernel;
-                // SAFETY: the kernel keeps to the extents in its arguments, which were checked against their buffers.
+                // SAFETY: see the top of this file.
                 unsafe {
-                    launch_unchecked!(gpu.grid(resident, plan.units())?, kernel::WgmmaProduct, a, b, problem, epilogue, watchdog, resident; plan)
+                    launch_unchecked!(launcher.grid(resident, plan.units())?, kernel::WgmmaProduct, a, b, problem, epilogue, watchdog, resident; plan)
                 }?;
             }
         }
@@ -207,21 +221,18 @@ impl Product<'_> {
     }
 }
 
-impl Factor {
-    /// The codes as one matrix, if their rows are evenly spaced and distinct, as the copy engine needs.
-    pub(super) fn byte_matrix(&self) -> Option<ByteMatrix> {
-        let (layout, dtype) = (self.codes.layout(), self.codes.dtype());
-        let cols = layout.cols().next_multiple_of(row_alignment(dtype));
-        let (rows, pitch) = match layout.row_axes()[..] {
-            [(1, _)] => (1, cols),
-            [(rows, pitch)] if pitch >= cols => (rows, pitch),
-            _ => return None,
-        };
-        let [offset, bytes, pitch] =
-            [layout.offset(), cols, pitch].map(|values| packed_size(values, dtype));
-        Some(ByteMatrix { offset, rows, bytes, pitch })
-    }
+/// Codes as one matrix, if their rows are evenly spaced and distinct, as the copy engine needs.
+pub(super) fn byte_matrix(layout: &Layout, dtype: DType) -> Option<ByteMatrix> {
+    let cols = layout.cols().next_multiple_of(row_alignment(dtype));
+    let (rows, pitch) = match layout.merged_row_axes()[..] {
+        [(1, _)] => (1, cols),
+        [(rows, pitch)] if pitch >= cols => (rows, pitch),
+        _ => return None,
+    };
+    let [offset, bytes, pitch] =
+        [layout.offset(), cols, pitch].map(|values| packed_size(values, dtype));
+    Some(ByteMatrix { offset, rows, bytes, pitch })
 }
 
-arguments!(ReadOnly: OperandLaunch => Operand, MappedLaunch => Mapped, ProblemLaunch => Problem);
+arguments!(ReadOnly: OperandLaunch => Operand, MappedLaunch => Mapped, ProblemLaunch => lowbit_kernels::ops::matmul::Problem);
 arguments!(ReadWrite: EpilogueLaunch => Epilogue);

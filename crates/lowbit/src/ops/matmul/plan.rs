@@ -2,9 +2,12 @@
 //!
 //! M counts only by its power of two up to 256, so a handful of kernels serve every M.
 
-use super::{Factor, MatmulPath, MatmulWork};
+use super::MatmulPath;
+use super::launch::byte_matrix;
+use super::problem::{OperandShape, Problem};
 use crate::error::{Error, Result};
 use crate::gpu::Gpu;
+use crate::tensor::storage_format;
 use lowbit_formats::{Block, DType};
 use lowbit_kernels::isa::Target;
 use lowbit_kernels::ops::matmul::{
@@ -37,9 +40,9 @@ pub(super) struct Plan {
     pub multiprocessors: usize,
 }
 
-fn operand_type(factor: &Factor) -> OperandType {
+fn operand_type(operand: &OperandShape) -> OperandType {
     let (scales, scale_rows) =
-        match factor.inner.as_ref().map(|inner| (inner.scales.dtype(), inner.block)) {
+        match operand.types.scales.zip(operand.types.scheme.map(|scheme| scheme.block())) {
             Some((DType::E8M0 | DType::E4M3, Block::Tile { cols, .. })) => {
                 (BlockScales::Folded(cols as usize), 1)
             }
@@ -48,22 +51,23 @@ fn operand_type(factor: &Factor) -> OperandType {
             }
             _ => (BlockScales::None, 1),
         };
-    OperandType { format: factor.codes.format(), scales, scale_rows }
+    OperandType { format: storage_format(operand.types.dtype), scales, scale_rows }
 }
 
 impl Kernel {
     /// The kernels on matrix instructions that take this product, fastest first.
-    fn on_matrix_units(work: &MatmulWork, request: Request) -> impl Iterator<Item = Self> {
+    fn on_matrix_units(problem: &Problem, request: Request) -> impl Iterator<Item = Self> {
         // With few rows the product is bound by memory, and a warpgroup's tile would be mostly empty.
-        let suits =
-            request.m > 64 && work.x.byte_matrix().is_some() && work.w.byte_matrix().is_some();
+        let suits = request.m > 64
+            && byte_matrix(&problem.x.layout, problem.x.types.dtype).is_some()
+            && byte_matrix(&problem.w.layout, problem.w.types.dtype).is_some();
         let specialised = suits.then(|| WgmmaPlan::new(&request)).flatten().map(Self::Wgmma);
         let tensor = std::iter::once_with(move || MmaPlan::new(&request).map(Self::Mma));
         specialised.into_iter().chain(tensor.flatten())
     }
 
     /// The kernel that needs no matrix instruction.
-    fn plain(work: &MatmulWork, request: &Request) -> Self {
+    fn plain(problem: &Problem, request: &Request) -> Self {
         let Request { x, w, m, target, .. } = *request;
         if target.on_cpu() {
             // Loads cost far more than sums, so each unit takes a large tile, and no barriers.
@@ -72,7 +76,7 @@ impl Kernel {
             let len = if rows < 4 { RUN } else { narrowest };
             // Few rows of weights would leave a wide cube empty, so it narrows to one vector's
             // lanes. Then those share K, in a tile whose reduction compiles quickly.
-            let (rows, cols, team, units) = match (work.n, work.k) {
+            let (rows, cols, team, units) = match (problem.n, problem.k) {
                 (..48, 2048..) => (rows.min(8), 4, 8, 8),
                 (..1024, _) => (rows, 8, 1, 8),
                 _ => (rows, 8, 1, 32),
@@ -115,16 +119,22 @@ impl Kernel {
 }
 
 impl Plan {
-    /// The fastest plan that passes its self-check, if any does.
-    pub(super) fn proven(gpu: &Gpu, work: &MatmulWork) -> Result<Option<Self>> {
-        let (x, w, tuning) = (operand_type(&work.x), operand_type(&work.w), gpu.tuning);
-        let m = work.m.div_ceil(work.groups.as_ref().map_or(1, |sizes| sizes.len()));
-        let request =
-            |target| Request { x, w, m, fast_accumulation: work.fast_accumulation, tuning, target };
+    /// The fastest plan that passes its self-check, or else [`Error::SelfCheck`].
+    pub(super) fn proven(gpu: &Gpu, problem: &Problem) -> Result<Self> {
+        let (x, w, tuning) = (operand_type(&problem.x), operand_type(&problem.w), gpu.tuning);
+        let m = problem.m.div_ceil(problem.groups.unwrap_or(1));
+        let request = |target| Request {
+            x,
+            w,
+            m,
+            fast_accumulation: problem.fast_accumulation,
+            tuning,
+            target,
+        };
         let native = request(gpu.target);
-        let fast = Kernel::on_matrix_units(work, native).map(|kernel| (kernel, native));
+        let fast = Kernel::on_matrix_units(problem, native).map(|kernel| (kernel, native));
         let plain =
-            gpu.targets().map(request).map(|request| (Kernel::plain(work, &request), request));
+            gpu.targets().map(request).map(|request| (Kernel::plain(problem, &request), request));
         for (kernel, request) in fast.chain(plain) {
             if matches!(kernel, Kernel::Streamed(_) | Kernel::Tiled(_))
                 && (tuning.tile.is_some() || tuning.stages.is_some())
@@ -134,39 +144,44 @@ impl Plan {
                     action: format!("multiply these operands with {tuning:?}"),
                 });
             }
-            let plan = Self::new(gpu, work, kernel, request)?;
-            if gpu.trusts_product(work, &plan)? {
-                return Ok(Some(plan));
+            let plan = Self::new(gpu, problem, kernel, request)?;
+            if gpu.trusts_product(problem, &plan)? {
+                return Ok(plan);
             }
         }
-        Ok(None)
+        Err(gpu.untrusted())
     }
 
     /// Lays a kernel's tiles and slices over a product.
     pub(super) fn new(
         gpu: &Gpu,
-        work: &MatmulWork,
+        problem: &Problem,
         kernel: Kernel,
         request: Request,
     ) -> Result<Self> {
         let Request { tuning, target, .. } = request;
-        let groups = work.groups.as_ref().map_or(0, |sizes| sizes.len());
+        let groups = problem.groups.unwrap_or(0);
         let (rows, cols) = kernel.tile();
-        let tiles = (work.batches * work.m.div_ceil(rows) + groups) * work.n.div_ceil(cols);
+        let tiles =
+            (problem.batches * problem.m.div_ceil(rows) + groups) * problem.n.div_ceil(cols);
 
         // K is split to give every multiprocessor work, and to keep within the loop limit.
         let multiprocessors = gpu.multiprocessors();
         let resident = if target.on_cpu() || matches!(kernel, Kernel::Wgmma(_)) { 1 } else { 2 };
         let for_speed = match tuning.slices {
-            Some(slices) => work.k.div_ceil(slices.clamp(1, MAX_SLICES)),
+            Some(slices) => problem.k.div_ceil(slices.clamp(1, MAX_SLICES)),
             None => {
-                work.k.div_ceil((resident * multiprocessors / tiles).max(1)).max(SHORTEST_SLICE)
+                problem.k.div_ceil((resident * multiprocessors / tiles).max(1)).max(SHORTEST_SLICE)
             }
         };
         let slice_len = for_speed.next_multiple_of(SLICE_STEP).min(kernel.longest(target));
-        let slices = work.k.div_ceil(slice_len);
+        let slices = problem.k.div_ceil(slice_len);
         if slices > MAX_SLICES {
-            return Err(gpu.too_large("values along K", work.k, (MAX_SLICES * slice_len) as u128));
+            return Err(gpu.too_large(
+                "values along K",
+                problem.k,
+                (MAX_SLICES * slice_len) as u128,
+            ));
         }
         Ok(Self { kernel, request, tiles, slice_len, slices, multiprocessors })
     }

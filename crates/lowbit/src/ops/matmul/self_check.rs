@@ -3,17 +3,21 @@
 //! Even rows of activations hold small integers, and so do the weights that they meet. Each odd row
 //! holds one value, which picks out a column of weights, to check how every code is decoded.
 
+use super::host;
+use super::launch::Kernels;
 use super::plan::{Kernel, Plan};
-use super::{Factor, MatmulWork, host, launch};
+use super::problem::{Addend, OperandShape, Operands, Problem};
 use crate::backend::Device;
 use crate::error::Result;
 use crate::gpu::{Gpu, Tuning};
-use crate::runtime::self_check::samples::{self, ScaleType, random};
+use crate::runtime::Runs;
+use crate::runtime::self_check::samples::{self, random};
 use crate::runtime::self_check::{Finding, compare};
-use crate::tensor::{Layout, Tensor};
+use crate::tensor::{Operand, Types, Value};
 use lowbit_formats::{DType, codec};
 use lowbit_kernels::isa::Target;
 use lowbit_kernels::ops::matmul::Request;
+use smallvec::smallvec;
 
 /// Long enough to go round any ring of stages, and ragged.
 const K: usize = 1040;
@@ -21,26 +25,20 @@ const K: usize = 1040;
 const PICKED: usize = 16;
 const SCALES: &[f32] = &[0.5, 1.0, 1.5, 2.0];
 
-/// What a kernel is compiled to know of an operand: its type, and its inner and outer scales.
-type FactorType = (DType, [Option<ScaleType>; 2]);
-
 /// A plan and all that its kernel is compiled for, whatever the shape.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Product {
+#[derive(Hash)]
+struct Key {
     kernel: Kernel,
     target: Target,
-    x: FactorType,
-    w: FactorType,
+    x: Types,
+    w: Types,
     addends: Vec<DType>,
     output: DType,
     grouped: bool,
     sliced: bool,
-    odd_width: bool,
+    placed: bool,
+    odd_rows: bool,
     batch_axes: [usize; 2],
-}
-
-fn factor_type(factor: &Factor) -> FactorType {
-    (factor.codes.dtype(), [&factor.inner, &factor.outer].map(|it| it.as_ref().map(ScaleType::of)))
 }
 
 fn integer(stream: u32, place: usize) -> f32 {
@@ -55,48 +53,77 @@ fn value_of(dtype: DType, code: usize) -> f32 {
     value.filter(|value| value.is_finite()).unwrap_or(1.0 + (code % 3) as f32)
 }
 
-fn sample_factor(
-    like: &Factor,
+fn sample_operand(
+    like: Types,
     shape: &[usize],
     value: impl Fn(usize, usize) -> f32,
-) -> Result<Factor> {
-    let (dtype, scales) = factor_type(like);
-    let codes = samples::tensor(dtype, shape, |place| value(place / K, place % K))?.aligned()?;
-    let [inner, outer] = scales.map(|it| it.map(|it| it.sample(shape, SCALES)).transpose());
-    let batches = match *shape {
-        [groups, rows, _] => vec![(groups, rows)],
-        _ => vec![(1, 0); like.batches.len()],
-    };
-    Ok(Factor { codes, inner: inner?, outer: outer?, batches })
+) -> Result<Value> {
+    let codes = samples::tensor(like.dtype, shape, |place| value(place / K, place % K))?;
+    samples::scaled(codes.aligned()?, like, SCALES)
 }
 
-/// A product like `like`, on the host, of at least two tiles by two. The last of each is ragged.
-fn sample(like: &MatmulWork, (rows, cols): (usize, usize)) -> Result<MatmulWork> {
+/// A product like `like`, and its inputs on the host. It has at least two tiles by two, and the last
+/// of each is ragged.
+fn sample(like: &Problem, (rows, cols): (usize, usize)) -> Result<(Problem, Vec<Value>)> {
     let (m, n, grouped) =
         (rows.max(2 * PICKED) + 3, cols.max(2 * PICKED) + 2 + like.n % 2, like.groups.is_some());
-    let (x_type, w_type) = (like.x.codes.dtype(), like.w.codes.dtype());
-    let x = sample_factor(&like.x, &[m, K], |row, col| match (row % 2, col) {
+    let (x_type, w_type) = (like.x.types.dtype, like.w.types.dtype);
+    let x = sample_operand(like.x.types, &[m, K], |row, col| match (row % 2, col) {
         (0, PICKED..) => integer(4, row * K + col),
         (1, _) if col == row / 2 % PICKED => value_of(x_type, random(5, row) as usize | 1),
         _ => 0.0,
     })?;
     // A compiler with fast math may assume that there is no NaN or infinity, and lose them.
-    let has_nan = like.w.codes.format().has_nan();
+    let has_nan = w_type.format().is_some_and(|format| format.has_nan());
     let w_shape = if grouped { vec![2, n, K] } else { vec![n, K] };
-    let w = sample_factor(&like.w, &w_shape, |row, col| match (row, col) {
+    let w = sample_operand(like.w.types, &w_shape, |row, col| match (row, col) {
         (1, PICKED) if has_nan => f32::NAN,
         (2, PICKED) if has_nan => f32::INFINITY,
         (_, PICKED..) => integer(6, row * K + col),
         _ => value_of(w_type, row * PICKED + col),
     })?;
-    let addend = |(like, _): &(Tensor, f32)| {
+    let mut inputs = vec![x, w];
+    for addend in &like.addends {
         let value =
             |place: usize| if (place / n).is_multiple_of(2) { integer(7, place) } else { 0.0 };
-        Ok((samples::tensor(like.dtype(), &[m, n], value)?, 2.0))
+        inputs.push(samples::tensor(addend.dtype, &[m, n], value)?.into());
+    }
+    if grouped {
+        inputs.push(Device::host().tensor(&[m as u32 - 2, 1], [2])?.into());
+    }
+
+    // The kernel is compiled for how many axes lead to a batch, so there are as many.
+    let operand = |input: &Value, like: &OperandShape| -> Result<_> {
+        let batches = match *Operand::from(input).shape() {
+            [groups, rows, _] => smallvec![(groups, rows)],
+            _ => smallvec![(1, 0); like.batches.len()],
+        };
+        Ok(OperandShape { batches, ..OperandShape::new(&input.spec(), &[], Runs::Once)? })
     };
-    let addends = like.addends.iter().map(addend).collect::<Result<_>>()?;
-    let groups = grouped.then(|| Device::host().tensor(&[m as u32 - 2, 1], [2])).transpose()?;
-    Ok(MatmulWork { x, w, batches: 1, m, n, k: K, groups, alpha: -0.5, addends, ..*like })
+    let addends = (2..).zip(&like.addends).map(|(input, like)| Addend {
+        input,
+        layout: inputs[input].spec().layout().clone(),
+        factor: 2.0,
+        ..*like
+    });
+    let problem = Problem {
+        x: operand(&inputs[0], &like.x)?,
+        w: operand(&inputs[1], &like.w)?,
+        batches: 1,
+        m,
+        n,
+        k: K,
+        groups: grouped.then_some(2),
+        alpha: -0.5,
+        addends: addends.collect(),
+        ..like.clone()
+    };
+    Ok((problem, inputs))
+}
+
+fn operands<'a>(problem: &Problem, inputs: &'a [Value]) -> Result<Operands<'a>> {
+    let inputs: Vec<_> = inputs.iter().map(Operand::from).collect();
+    Operands::new(problem, [inputs[0].codes(), inputs[1].codes()], &inputs)
 }
 
 /// Sums may differ in the sign of zero, and in which value is not finite.
@@ -104,21 +131,26 @@ fn sum_class(sum: f32) -> u32 {
     if sum.is_finite() { (sum + 0.0).to_bits() } else { u32::MAX }
 }
 
-fn trial(like: &MatmulWork, plan: &Plan, device: &Device) -> Result<Finding> {
-    let (gpu, host) = (device.gpu()?, Device::host());
-    let sample = sample(like, plan.kernel.tile())?;
-    let (work, flag) = (sample.mirrored(device)?, device.zeros(DType::U32, [1])?);
+fn trial(like: &Problem, plan: &Plan, device: &Device) -> Result<Finding> {
+    let (gpu, (problem, inputs)) = (device.gpu()?, sample(like, plan.kernel.tile())?);
+    let copies = inputs.iter().map(|input| Operand::from(input).mirrored(device));
+    let (copies, flag) = (copies.collect::<Result<Vec<_>>>()?, device.zeros(DType::U32, [1])?);
     let tuning = Tuning { slices: Some(plan.slices.min(2)), ..plan.request.tuning };
-    let planned = Plan::new(gpu, &work, plan.kernel, Request { tuning, ..plan.request })?;
+    let planned = Plan::new(gpu, &problem, plan.kernel, Request { tuning, ..plan.request })?;
     // A persistent kernel's one cube then goes from tile to tile.
-    let planned = Plan { multiprocessors: 1, ..planned };
+    let kernels = Kernels::new(gpu, &problem, Plan { multiprocessors: 1, ..planned })?;
 
-    let layout = Layout::pitched(vec![work.m, work.n], work.pitch())?;
-    let result =
-        |device: &Device, buffer| Tensor::new(device.clone(), buffer, work.output, layout.clone());
-    let actual =
-        result(device, launch::matmul(device.launcher()?, &work, &planned, Some(flag.buffer()))?)?;
-    let expected = result(&host, host::matmul(&sample)?)?;
+    let (shape, pitch) = ([problem.m, problem.n], problem.pitch());
+    let actual = samples::output(device, problem.output, shape, pitch, problem.placed)?;
+    kernels.launch(
+        device.launcher()?,
+        &problem,
+        &operands(&problem, &copies)?,
+        &actual,
+        Some(flag.buffer()),
+    )?;
+    let mut expected = samples::output(&Device::host(), problem.output, shape, pitch, false)?;
+    host::matmul(&problem, &operands(&problem, &inputs)?, expected.output()?.host_rows(pitch)?)?;
     match flag.to_vec::<u32>()?[..] {
         [0] => compare(&[actual], &[expected], sum_class),
         _ => Ok(Finding::TimedOut),
@@ -127,22 +159,23 @@ fn trial(like: &MatmulWork, plan: &Plan, device: &Device) -> Result<Finding> {
 
 impl Gpu {
     /// Whether a plan gives the host's results on work like this.
-    pub(super) fn trusts_product(&self, work: &MatmulWork, plan: &Plan) -> Result<bool> {
-        let product = || Product {
+    pub(super) fn trusts_product(&self, problem: &Problem, plan: &Plan) -> Result<bool> {
+        let key = || Key {
             kernel: plan.kernel,
             target: plan.request.target,
-            x: factor_type(&work.x),
-            w: factor_type(&work.w),
-            addends: work.addends.iter().map(|(addend, _)| addend.dtype()).collect(),
-            output: work.output,
-            grouped: work.groups.is_some(),
+            x: problem.x.types,
+            w: problem.w.types,
+            addends: problem.addends.iter().map(|addend| addend.dtype).collect(),
+            output: problem.output,
+            grouped: problem.groups.is_some(),
             sliced: plan.slices > 1,
-            odd_width: work.pitch() % 2 == 1,
-            batch_axes: [work.x.batches.len(), work.w.batches.len()],
+            placed: problem.placed,
+            odd_rows: problem.odd_rows,
+            batch_axes: [problem.x.batches.len(), problem.w.batches.len()],
         };
-        let (x, w) = (work.x.codes.dtype(), work.w.codes.dtype());
+        let (x, w) = (problem.x.types.dtype, problem.w.types.dtype);
         let planes = self.planes_note(plan.request.target);
         let describe = || format!("the product of {x} and {w} ({}){planes}", plan.path());
-        self.passes(product, describe, |device| trial(work, plan, device))
+        self.passes(key, describe, |device| trial(problem, plan, device))
     }
 }

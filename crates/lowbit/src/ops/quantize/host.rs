@@ -1,248 +1,96 @@
-//! Quantizing on the host: how the work is dealt out to threads.
+//! Quantizing on the host.
 
-use super::host_blocks::{Band, Job, Scratch, Source, cut};
-use super::{QuantizeBuffers, QuantizeWork};
-use crate::cpu::memory::Memory;
+use super::host_blocks::{BlockQuantizer, Rect, Scratch, Source, cut};
+use super::host_tasks::Outputs;
+use super::plan::Tensors;
+use super::{QuantizeOp, ScaleSource};
 use crate::cpu::reader::{Reader, ScaleReader};
-use crate::cpu::transpose::{BUDGET, Transposed};
 use crate::cpu::{TASK, lanes};
 use crate::error::Result;
-use crate::memory::Buffer;
-use crate::tensor::packed_size;
+use crate::tensor::{BlockGrid, Layout, Output, OutputParts, Tensor};
 use lowbit_formats::scale::{global_scale, scale_code};
-use lowbit_formats::{Block, codec, exact::Floats};
+use lowbit_formats::{codec, exact::Floats};
 use rayon::prelude::*;
 
-/// The rows and columns, as they lie in memory, of a tile that is quantized down its columns.
-const TILE: (usize, usize) = (128, 512);
-
-/// A task's rows of codes, and its rows of scales.
-type Pieces<'a> = (Vec<&'a mut [u8]>, Vec<&'a mut [u8]>);
-
-/// The buffers of one quantization, while they are written.
-struct Outputs {
-    codes: Memory,
-    /// Empty, unless each block's scale is computed.
-    scales: Memory,
+/// The scales written for each row: those of the padding of the codes too.
+pub(super) fn scale_pitch(op: &QuantizeOp, input: &Layout) -> usize {
+    op.pitch(input.cols()).div_ceil(BlockGrid::new(op.scheme.block(), input).width())
 }
 
-fn scalar(bits: u32) -> Result<Buffer> {
-    Memory::of(&bits.to_le_bytes()).map(Into::into)
+pub(super) fn quantize(op: &QuantizeOp, tensors: &mut Tensors) -> Result<()> {
+    let source = source(op, tensors)?;
+    if tensors.inputs[0].is_empty() {
+        return Ok(());
+    }
+    let mut ways = Vec::new();
+    for (input, output) in tensors.inputs.iter().zip(&mut tensors.outputs) {
+        ways.push((BlockQuantizer::new(op, input), outputs(op, output)?));
+    }
+    let mut amax = 0;
+    match &mut ways[..] {
+        [(rows, first), (columns, second)] if op.shares_tiles() => {
+            rows.both_ways(columns, &source, first, second)
+        }
+        ways => {
+            for (quantizer, outputs) in ways {
+                amax = quantizer.one_way(&source, outputs)?;
+            }
+        }
+    }
+    tensors.amax.as_mut().map_or(Ok(()), |output| write_scalar(output, amax))
 }
 
-pub(super) fn quantize(work: &QuantizeWork) -> Result<QuantizeBuffers> {
-    let job = Job::new(work);
-    // Memory that is not there is refused before any pass over the input.
-    let mut outputs = job.outputs()?;
-    let source = job.source()?;
-    let amax = if let Some(tile) = job.turned_tile() {
-        let reader = Reader::new(&work.input.transpose()?);
-        let tiles = job.tiles(tile, &mut outputs);
-        tiles
-            .into_par_iter()
-            .map(|(tile, pieces)| job.run_transposed(&tile, &reader, &source, pieces))
-            .max()
-    } else {
-        let tasks = job.tasks();
-        let (mut codes, mut scales) = (&mut outputs.codes[..], &mut outputs.scales[..]);
-        let mut take = |task: &Band| {
-            let (code_bytes, scale_bytes) = job.row_bytes(task.cols.len());
-            let bands = task.rows.len().div_ceil(job.block_height());
-            let scales = scales.split_off_mut(..bands * scale_bytes).unwrap_or_default();
-            (
-                codes
-                    .split_off_mut(..task.rows.len() * code_bytes)
-                    .unwrap_or_default()
-                    .chunks_mut(code_bytes),
-                scales.chunks_mut(scale_bytes),
-            )
-        };
-        let tasks: Vec<_> = tasks.iter().map(|task| (task, take(task))).collect();
-        tasks
-            .into_par_iter()
-            .map(|(task, (codes, scales))| job.run(task, &job.fetch(), &source, codes, scales))
-            .max()
+fn write_scalar(output: &mut Output, bits: u32) -> Result<()> {
+    output.host_rows(1)?.copy_from_slice(&bits.to_le_bytes());
+    Ok(())
+}
+
+/// Settles the scales that are known before any block is read, and writes a whole-tensor one.
+fn source(op: &QuantizeOp, tensors: &mut Tensors) -> Result<Source> {
+    let (scheme, input) = (op.scheme, tensors.inputs[0]);
+    if let Some(given) = &tensors.given {
+        return Ok(Source::Given(ScaleReader::new(given, input)));
+    }
+    let measured = tensors.known_amax.as_ref().unwrap_or(input);
+    let scale = match &tensors.outputs[0].tensor_scale {
+        None => return Ok(Source::Computed(codec::ONE)),
+        Some(kept) if op.scales == ScaleSource::KeptTensorScale => {
+            Reader::new(kept.codes()).value(0, 0)
+        }
+        Some(_) if scheme.global().is_some() => {
+            global_scale(amax(measured, lanes::finite_amax)?, scheme, Floats::Ieee)
+        }
+        Some(_) => scale_code(amax(measured, lanes::amax)?, codec::ONE, scheme, Floats::Ieee),
     };
-    job.finish(&source, outputs, amax.unwrap_or(0))
+    if op.writes_tensor_scale() {
+        let mut scales = tensors.outputs.iter_mut().flat_map(|output| &mut output.tensor_scale);
+        scales.try_for_each(|output| write_scalar(output, scale))?;
+    }
+    Ok(if scheme.global().is_some() { Source::Computed(scale) } else { Source::Fixed(scale) })
 }
 
-/// Quantizes each tile along its rows, and then down its columns while it is in cache.
-pub(super) fn quantize_both(
-    rows: &QuantizeWork,
-    columns: &QuantizeWork,
-) -> Result<[QuantizeBuffers; 2]> {
-    let (rows, columns) = (Job::new(rows), Job::new(columns));
-    let (mut first, mut second) = (rows.outputs()?, columns.outputs()?);
-    let source = rows.source()?;
-    let along = rows.tiles(TILE, &mut first);
-    let mut down = columns.tiles((TILE.1, TILE.0), &mut second);
-    let height = columns.work.input.layout().height();
-    down.sort_by_key(|(tile, _)| (tile.rows.start / height, tile.cols.start, tile.rows.start));
-    along.into_par_iter().zip(down).for_each(|((tile, (codes, scales)), (twin, pieces))| {
-        rows.run(&tile, &rows.fetch(), &source, codes.into_iter(), scales.into_iter());
-        columns.run_transposed(&twin, &rows.reader, &source, pieces);
+/// A pass over a whole tensor, in the order of memory.
+fn amax(input: &Tensor, of_chunk: impl Fn(&[u32]) -> u32 + Sync) -> Result<u32> {
+    let input = input.with_layout(input.layout().in_memory_order())?;
+    let (reader, cols) = (Reader::new(&input), input.layout().cols());
+    let tasks = cut(0..input.layout().rows(), (TASK / cols).max(1))
+        .flat_map(|rows| cut(0..cols, TASK).map(move |cols| Rect { rows: rows.clone(), cols }));
+    let each = tasks.collect::<Vec<_>>().into_par_iter().map(|task| {
+        let (mut amax, fetch) = (0, |row, col, out: &mut [u32]| reader.values(row, col, out));
+        Scratch::new()
+            .chunks(&task, cols, &fetch, |_, _, values| amax = amax.max(of_chunk(values)));
+        amax
     });
-    Ok([rows.finish(&source, first, 0)?, columns.finish(&source, second, 0)?])
+    Ok(each.max().unwrap_or(0))
 }
 
-impl Job<'_> {
-    fn source(&self) -> Result<Source> {
-        let scheme = self.work.scheme;
-        if let Some(global) = self.work.global {
-            return Ok(Source::Computed(global.to_vec::<f32>()?[0].to_bits()));
-        }
-        Ok(match self.work.given {
-            Some(given) => Source::Given(ScaleReader::new(given, self.work.input)),
-            None if scheme.block() == Block::Tensor => {
-                Source::Fixed(scale_code(self.amax(lanes::amax), codec::ONE, scheme, Floats::Ieee))
-            }
-            None if scheme.global().is_some() => {
-                Source::Computed(global_scale(self.amax(lanes::finite_amax), scheme, Floats::Ieee))
-            }
-            None => Source::Computed(codec::ONE),
-        })
-    }
-
-    /// The tile in which an input whose columns are dense is turned. It holds whole blocks, unless
-    /// their scale is known.
-    fn turned_tile(&self) -> Option<(usize, usize)> {
-        let (layout, pitch) = (self.work.input.layout(), self.work.pitch);
-        match self.work.scheme.block() {
-            _ if !layout.is_transposed() => None,
-            Block::Row if pitch > BUDGET => None,
-            Block::Row => Some(((BUDGET / pitch).next_power_of_two().clamp(16, TILE.1), pitch)),
-            Block::Tensor | Block::Tile { .. } => Some((TILE.1, TILE.0)),
-        }
-    }
-
-    /// A pass over the whole tensor, in the order of memory.
-    fn amax(&self, of_chunk: impl Fn(&[u32]) -> u32 + Sync) -> u32 {
-        let input = self.work.input.in_memory_order();
-        let (reader, cols) = (Reader::new(&input), input.layout().cols());
-        let tasks = cut(0..input.layout().rows(), (TASK / cols).max(1))
-            .flat_map(|rows| cut(0..cols, TASK).map(move |cols| Band { rows: rows.clone(), cols }));
-        let each = tasks.collect::<Vec<_>>().into_par_iter().map(|task| {
-            let mut amax = 0;
-            Scratch::new().chunks(
-                &task,
-                cols,
-                &|row, col, out| reader.values(row, col, out),
-                |_, _, values| amax = amax.max(of_chunk(values)),
-            );
-            amax
-        });
-        each.max().unwrap_or(0)
-    }
-
-    fn fetch(&self) -> impl Fn(usize, usize, &mut [u32]) {
-        |row, col, out| self.reader.values(row, col, out)
-    }
-
-    /// The bytes of so many columns of a row of codes, and of a row of scales.
-    fn row_bytes(&self, cols: usize) -> (usize, usize) {
-        let scheme = self.work.scheme;
-        (
-            packed_size(cols, scheme.element()),
-            packed_size(cols.div_ceil(self.width), scheme.scale_dtype()),
-        )
-    }
-
-    fn outputs(&self) -> Result<Outputs> {
-        let (layout, (code_bytes, scale_bytes)) =
-            (self.work.input.layout(), self.row_bytes(self.work.pitch));
-        let bands = layout.rows() / layout.height() * layout.height().div_ceil(self.block_height());
-        let computed = self.work.given.is_none() && self.work.scheme.block() != Block::Tensor;
-        let scales = Memory::new(if computed { bands * scale_bytes } else { 0 })?;
-        Ok(Outputs { codes: Memory::new(layout.rows() * code_bytes)?, scales })
-    }
-
-    fn finish(&self, source: &Source, outputs: Outputs, amax: u32) -> Result<QuantizeBuffers> {
-        let (scales, global) = match *source {
-            Source::Given(_) => (None, None),
-            Source::Fixed(scale) => (Some(scalar(scale)?), None),
-            Source::Computed(global) => (
-                Some(outputs.scales.into()),
-                self.work.scheme.global().map(|_| scalar(global)).transpose()?,
-            ),
-        };
-        let amax = self.work.amax.then(|| scalar(amax)).transpose()?;
-        Ok(QuantizeBuffers {
-            codes: outputs.codes.into(),
-            scales,
-            scale_pitch: self.work.pitch.div_ceil(self.width),
-            global,
-            amax,
-        })
-    }
-
-    /// Whole rows, or spans of one row, in the order of the output.
-    fn tasks(&self) -> Vec<Band> {
-        let (layout, pitch, block_height) =
-            (self.work.input.layout(), self.work.pitch, self.block_height());
-        let height = if block_height == 1 { layout.rows() } else { layout.height() };
-        let span =
-            if block_height == 1 && self.work.scheme.block() != Block::Row { TASK } else { pitch };
-        let rows = cut(0..layout.rows(), height)
-            .flat_map(|matrix| cut(matrix, (TASK / pitch).max(1).next_multiple_of(block_height)));
-        rows.flat_map(|rows| cut(0..pitch, span).map(move |cols| Band { rows: rows.clone(), cols }))
-            .collect()
-    }
-
-    /// Tiles of a shape in row-major order, each with its pieces of the outputs.
-    fn tiles<'b>(
-        &self,
-        (height, width): (usize, usize),
-        outputs: &'b mut Outputs,
-    ) -> Vec<(Band, Pieces<'b>)> {
-        let (layout, pitch) = (self.work.input.layout(), self.work.pitch);
-        let ((code_row, scale_row), (code_piece, scale_piece)) =
-            (self.row_bytes(pitch), self.row_bytes(width));
-        let (mut codes, mut scales) =
-            (outputs.codes.chunks_mut(code_row), outputs.scales.chunks_mut(scale_row));
-        let mut tiles: Vec<(Band, Pieces)> = Vec::new();
-        for rows in cut(0..layout.rows(), layout.height()).flat_map(|matrix| cut(matrix, height)) {
-            let first = tiles.len();
-            tiles.extend(
-                cut(0..pitch, width)
-                    .map(|cols| (Band { rows: rows.clone(), cols }, Pieces::default())),
-            );
-            for row in codes.by_ref().take(rows.len()) {
-                tiles[first..]
-                    .iter_mut()
-                    .zip(row.chunks_mut(code_piece))
-                    .for_each(|(tile, piece)| tile.1.0.push(piece));
-            }
-            for row in scales.by_ref().take(rows.len().div_ceil(self.block_height())) {
-                tiles[first..]
-                    .iter_mut()
-                    .zip(row.chunks_mut(scale_piece))
-                    .for_each(|(tile, piece)| tile.1.1.push(piece));
-            }
-        }
-        tiles
-    }
-
-    /// Quantizes a tile, reading it through `reader`, which has the input's last axes swapped.
-    fn run_transposed(
-        &self,
-        tile: &Band,
-        reader: &Reader,
-        source: &Source,
-        (codes, scales): Pieces,
-    ) -> u32 {
-        let layout = self.work.input.layout();
-        let (matrix, top) = (tile.rows.start / layout.height(), tile.rows.start % layout.height());
-        let first = matrix * layout.cols();
-        let staged = Transposed::read(
-            |row, col, out| reader.values(row, col, out),
-            first + tile.cols.start..first + tile.cols.end.min(layout.cols()),
-            top..top + tile.rows.len(),
-        );
-        let fetch = |row: usize, col: usize, out: &mut [u32]| {
-            out.copy_from_slice(
-                &staged.column(row - tile.rows.start)[col - tile.cols.start..][..out.len()],
-            )
-        };
-        self.run(tile, &fetch, source, codes.into_iter(), scales.into_iter())
-    }
+fn outputs<'b>(op: &QuantizeOp, parts: &'b mut OutputParts) -> Result<Outputs<'b>> {
+    // The input may have been flattened, so each pitch follows from the output's own shape.
+    let layout = parts.codes.layout();
+    let (pitch, scale_pitch) = (op.pitch(layout.cols()), scale_pitch(op, layout));
+    let scales = parts.block_scales.as_mut().map(|scales| scales.host_rows(scale_pitch));
+    Ok(Outputs {
+        codes: parts.codes.host_rows(pitch)?,
+        scales: scales.transpose()?.unwrap_or_default(),
+    })
 }

@@ -1,17 +1,17 @@
 //! Quantizing one task's blocks on the host. Each row of blocks has its amax taken, and is then
 //! encoded while it is still in cache.
 
-use super::QuantizeWork;
+use super::QuantizeOp;
 use crate::cpu::bits::CHUNK;
 use crate::cpu::lanes::{self, Encoding};
-use crate::cpu::reader::{Reader, ScaleReader, block_width};
+use crate::cpu::reader::{Reader, ScaleReader};
 use crate::cpu::{Lanes, blocks};
-use crate::tensor::packed_size;
-use lowbit_formats::{Block, Overflow};
+use crate::tensor::{BlockGrid, Tensor, packed_size};
+use lowbit_formats::Overflow;
 use std::ops::Range;
 
 /// Whole blocks: some rows, and a span of their padded columns.
-pub(super) struct Band {
+pub(super) struct Rect {
     pub rows: Range<usize>,
     pub cols: Range<usize>,
 }
@@ -41,16 +41,16 @@ impl Scratch {
         Self(Lanes::new())
     }
 
-    /// Shows `visit` each chunk of a band with its row and column. Past `cols` it is zero.
+    /// Shows `visit` each chunk of a rect with its row and column. Past `cols` it is zero.
     pub fn chunks(
         &mut self,
-        band: &Band,
+        rect: &Rect,
         cols: usize,
         fetch: &Fetch,
         mut visit: impl FnMut(usize, usize, &mut [u32]),
     ) {
-        for row in band.rows.clone() {
-            for chunk in cut(band.cols.clone(), CHUNK) {
+        for row in rect.rows.clone() {
+            for chunk in cut(rect.cols.clone(), CHUNK) {
                 let values = &mut self.0.0[..chunk.len()];
                 let (inside, padding) = values.split_at_mut(chunk.end.min(cols) - chunk.start);
                 fetch(row, chunk.start, inside);
@@ -61,68 +61,71 @@ impl Scratch {
     }
 }
 
-pub(super) struct Job<'a> {
-    pub work: &'a QuantizeWork<'a>,
+/// Quantizes one tensor along its rows.
+pub(super) struct BlockQuantizer<'a> {
+    pub op: &'a QuantizeOp,
+    pub input: &'a Tensor,
     pub reader: Reader,
-    /// The width of a block.
-    pub width: usize,
+    pub blocks: BlockGrid,
+    /// The values written for each row of codes.
+    pub pitch: usize,
 }
 
-impl<'a> Job<'a> {
-    pub fn new(work: &'a QuantizeWork<'a>) -> Self {
-        Self { work, reader: Reader::new(work.input), width: block_width(work.scheme.block()) }
-    }
-
-    pub fn block_height(&self) -> usize {
-        match self.work.scheme.block() {
-            Block::Tile { rows, .. } => rows as usize,
-            Block::Tensor | Block::Row => 1,
-        }
+impl<'a> BlockQuantizer<'a> {
+    pub fn new(op: &'a QuantizeOp, input: &'a Tensor) -> Self {
+        let (blocks, pitch) =
+            (BlockGrid::new(op.scheme.block(), input.layout()), op.pitch(input.layout().cols()));
+        Self { op, input, reader: Reader::new(input), blocks, pitch }
     }
 
     /// Quantizes a task into its rows of codes and of computed scales. Gives its amax, if wanted.
     pub fn run<'b>(
         &self,
-        task: &Band,
+        task: &Rect,
         fetch: &Fetch,
         source: &Source,
         mut codes: impl Iterator<Item = &'b mut [u8]>,
         mut stored: impl Iterator<Item = &'b mut [u8]>,
     ) -> u32 {
-        let (scheme, cols, width) = (self.work.scheme, self.work.input.layout().cols(), self.width);
+        let (scheme, cols, width) =
+            (self.op.scheme, self.input.layout().cols(), self.blocks.width());
         let (mut scratch, mut scales) = (Scratch::new(), vec![0; task.cols.len().div_ceil(width)]);
-        let (encoding, mut amax) = (Encoding::new(Overflow::Saturate, self.work.seed), 0);
-        for rows in cut(task.rows.clone(), self.block_height()) {
-            let band = Band { rows, cols: task.cols.clone() };
-            let block = |col: usize| (col - band.cols.start) / width;
+        let (encoding, mut amax) = (Encoding::new(Overflow::Saturate, self.op.seed), 0);
+        for rows in cut(task.rows.clone(), self.blocks.height()) {
+            let rect = Rect { rows, cols: task.cols.clone() };
+            let block = |col: usize| self.blocks.scale_col(col - rect.cols.start);
             match *source {
                 Source::Fixed(scale) => scales.fill(scale),
                 Source::Given(ref given) => {
-                    let inside = block(band.cols.end.min(cols) - 1) + 1;
-                    given.read(band.rows.start, band.cols.start / width, &mut scales[..inside]);
+                    let inside = block(rect.cols.end.min(cols) - 1) + 1;
+                    given.read(
+                        rect.rows.start,
+                        self.blocks.scale_col(rect.cols.start),
+                        &mut scales[..inside],
+                    );
                 }
                 Source::Computed(global) => {
                     scales.fill(0);
-                    scratch.chunks(&band, cols, fetch, |_, col, values| {
+                    scratch.chunks(&rect, cols, fetch, |_, col, values| {
                         blocks::raise_amax(values, width, &mut scales[block(col)..])
                     });
                     self.take_scales(
                         &mut scales,
                         global,
-                        stored.next().expect("there is a row of scales for each band"),
+                        stored.next().expect("there is a row of scales for each row of blocks"),
                     );
                 }
             }
             let mut row_codes = &mut [][..];
-            scratch.chunks(&band, cols, fetch, |row, col, values| {
-                if col == band.cols.start {
+            scratch.chunks(&rect, cols, fetch, |row, col, values| {
+                if col == rect.cols.start {
                     row_codes = codes.next().expect("there is a row of codes for each row");
                 }
-                if self.work.amax {
+                if self.op.amax {
                     amax = amax.max(lanes::amax(values));
                 }
                 blocks::divide(values, width, &scales[block(col)..]);
-                let out = &mut row_codes[packed_size(col - band.cols.start, scheme.element())..];
+                let out = &mut row_codes[packed_size(col - rect.cols.start, scheme.element())..];
                 lanes::encode(values, scheme.element_format(), encoding, row * cols + col, out);
             });
         }
@@ -131,7 +134,7 @@ impl<'a> Job<'a> {
 
     /// Replaces each block's amax by its f32 scale, and writes the scale's code to `stored`.
     fn take_scales(&self, scales: &mut [u32], global: u32, stored: &mut [u8]) {
-        let scheme = self.work.scheme;
+        let scheme = self.op.scheme;
         lanes::scale_codes(scales, global, scheme);
         for (scales, stored) in scales
             .chunks_mut(CHUNK)

@@ -1,343 +1,253 @@
-//! Planning and launching the quantizing kernels.
+//! Launching the quantizing kernels.
+//!
+//! The unchecked launches here are sound for one reason. Each kernel keeps to the patches of its
+//! `Tiling`, which was made for the very shapes that the runtime has checked. Making an argument
+//! checks its offset and its buffer, and partial maxima are allocated for their tiling.
 
-use super::{QuantizeBuffers, QuantizeWork};
+use super::plan::Tensors;
+use super::tiling::{self, Addressing, Tiling};
+use super::{QuantizeOp, ScaleSource};
 use crate::error::Result;
-use crate::gpu::arguments;
+use crate::gpu::{Gpu, arguments};
 use crate::launch_unchecked;
 use crate::memory::Buffer;
-use crate::runtime::arguments::seed;
-use crate::runtime::{Access, Launcher};
-use crate::tensor::{Layout, Scaling, Tensor};
+use crate::runtime::arguments::Rows;
+use crate::runtime::{Launcher, Runs};
+use crate::tensor::{Output, OutputParts, Scaling, Spec, Tensor};
 use cubecl::prelude::{ComptimeOption, ComptimeOptionArgs};
-use lowbit_formats::{Block, DType, Format, Scheme};
-use lowbit_kernels::InputLaunch;
+use lowbit_formats::{Block, Format, Scheme};
 use lowbit_kernels::isa::{Target, arithmetic::Division};
-use lowbit_kernels::ops::quantize::{self as kernels, *};
-use lowbit_kernels::packing::{RUN, words_for};
-use lowbit_kernels::quantize::*;
+use lowbit_kernels::ops::quantize::*;
+use lowbit_kernels::quantize::{Order, QuantizerLaunch};
 
-/// A tensor's patches, and the work that they serve.
-pub(crate) struct Tiling<'a> {
-    gpu: Launcher<'a>,
-    work: &'a QuantizeWork<'a>,
-    pub(crate) shape: PatchShape,
-    order: Order,
-    /// The patches in a row of patches, which is also the distance between rows of scales.
-    pub(crate) across: usize,
+/// Scratch for the maxima of a tiling's cubes, which a second kernel reduces.
+struct Maxima {
+    tiling: Tiling,
+    count: usize,
+    buffer: Buffer,
 }
 
-/// What a tensor's shape and strides decide about its kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Variant {
-    shape: PatchShape,
-    order: Order,
-    one_pass: bool,
-    one_axis: bool,
-    aligned: bool,
-}
-
-impl<'a> Tiling<'a> {
-    pub(crate) fn new(gpu: Launcher<'a>, work: &'a QuantizeWork<'a>, target: Target) -> Self {
-        let order = if work.runs_down_columns() { Order::TransposedTiles } else { Order::Rows };
-        Self::in_order(gpu, work, order, target)
+impl Maxima {
+    fn new(gpu: &Gpu, tiling: Tiling) -> Result<Self> {
+        let count = tiling.cubes() * tiling.shape().units / tiling.shape().partial_team();
+        Ok(Self { tiling, count, buffer: gpu.output(count, Format::F32)? })
     }
 
-    fn in_order(
-        gpu: Launcher<'a>,
-        work: &'a QuantizeWork<'a>,
-        order: Order,
-        target: Target,
-    ) -> Self {
-        let shape = match work.scheme.block() {
-            Block::Tile { rows, cols } => {
-                // A matrix that is shorter than a block needs no units for the rows that it lacks.
-                let needed = work.input.layout().height().next_power_of_two().max(16);
-                let rows =
-                    if order == Order::Rows { needed.min(rows as usize) } else { rows as usize };
-                PatchShape::tile(rows, cols as usize, target)
-            }
-            Block::Tensor => PatchShape::row(work.pitch.min(PatchShape::STREAMING_COLS), target),
-            Block::Row => PatchShape::row(work.pitch, target),
-        };
-        let shape = if order == Order::Rows { shape } else { shape.in_panels() };
-        let across =
-            if order == Order::Rows { work.pitch } else { work.pitch.next_multiple_of(TILE) }
-                .div_ceil(shape.cols());
-        Self { gpu, work, shape, order, across }
-    }
-
-    pub(super) fn variant(&self) -> Variant {
-        let layout = self.work.input.layout();
-        Variant {
-            shape: self.shape,
-            order: self.order,
-            one_pass: self.holds_blocks(),
-            one_axis: layout.shape().len() == 1,
-            aligned: layout.is_aligned(RUN),
-        }
-    }
-
-    fn matrices(&self) -> usize {
-        self.work.input.layout().rows() / self.work.input.layout().height()
-    }
-
-    /// The patches in all.
-    fn count(&self) -> usize {
-        self.matrices() * self.work.input.layout().height().div_ceil(self.shape.rows) * self.across
-    }
-
-    fn tiles(&self) -> usize {
-        self.matrices()
-            * self.work.input.layout().height().div_ceil(TILE)
-            * self.work.pitch.div_ceil(TILE)
-    }
-
-    fn target(&self) -> Target {
-        self.shape.target
-    }
-
-    pub(crate) fn cubes(&self) -> usize {
-        if self.order == Order::Rows {
-            self.count().div_ceil(self.shape.per_cube())
-        } else {
-            self.tiles() * self.shape.panels()
-        }
-    }
-
-    /// Whether each block is one patch, so that one pass finds its scale and writes its codes.
-    pub(crate) fn holds_blocks(&self) -> bool {
-        match self.work.scheme.block() {
-            Block::Tile { .. } => true,
-            Block::Row => self.across == 1,
-            Block::Tensor => false,
-        }
-    }
-
-    pub(crate) fn input(&self, tensor: &Tensor) -> Result<InputLaunch> {
-        self.gpu.gpu.input(tensor, Access::best(tensor, RUN), self.target())
-    }
-
-    fn patches(&self) -> PatchesLaunch {
-        PatchesLaunch::new(
-            self.across,
-            self.work.input.layout().height(),
-            self.count(),
-            self.shape,
-            self.order,
-            self.work.input.shape().len() == 1,
-        )
-    }
-
-    pub(crate) fn new_codes(&self) -> Result<Buffer> {
-        self.gpu.gpu.output(
-            self.work.input.layout().rows() * self.work.pitch,
-            self.work.scheme.element_format(),
-        )
-    }
-
-    pub(crate) fn new_scales(&self) -> Result<Buffer> {
-        self.gpu.gpu.output(self.count(), self.work.scheme.scale_format())
-    }
-
-    fn codes(&self, codes: &Buffer) -> CodesLaunch {
-        let (work, format) = (self.work, self.work.scheme.element_format());
-        CodesLaunch::new(
-            self.gpu.gpu.words(codes, words_for(RUN, format)),
-            work.input.layout().cols(),
-            work.pitch,
-            seed(work.seed),
-            format,
-        )
-    }
-
-    pub(crate) fn quantizer(
-        &self,
-        codes: &Buffer,
-        scales: &Buffer,
-        global: Option<&Tensor>,
-    ) -> Result<QuantizerLaunch> {
-        let global = self.gpu.gpu.global(global, self.target())?;
-        let division = match (self.work.scheme.rule(), self.work.global) {
-            (Some(_), _) => Division::ByPower,
-            (None, None) => Division::Bounded,
-            // Under a given whole-tensor scale, a block's own scale may be far too small for it.
-            (None, Some(_)) => Division::Any,
-        };
-        Ok(QuantizerLaunch::new(
-            self.patches(),
-            self.codes(codes),
-            self.gpu.gpu.words(scales, 1),
-            global,
-            self.work.scheme,
-            division,
-        ))
-    }
-
-    fn partial_count(&self) -> usize {
-        self.cubes() * self.shape.units / self.shape.partial_team()
-    }
-
-    fn new_partials(&self) -> Result<Buffer> {
-        self.gpu.gpu.output(self.partial_count(), Format::F32)
-    }
-
-    fn partials(&self, partials: &Buffer, finite_only: bool) -> PartialsLaunch {
-        PartialsLaunch::new(self.gpu.gpu.words(partials, 1), self.cubes(), finite_only)
+    fn argument(&self, gpu: &Gpu, finite_only: bool) -> PartialsLaunch {
+        PartialsLaunch::new(gpu.words(&self.buffer, 1), self.tiling.cubes(), finite_only)
     }
 
     /// Reads the input once, for the amax of each cube's patches.
-    fn partial_amax(&self, finite_only: bool) -> Result<Buffer> {
-        let (partials, input) = (self.new_partials()?, self.input(self.work.input)?);
-        let (patches, output) = (self.patches(), self.partials(&partials, finite_only));
-        let (cubes, units) = (self.cubes(), self.shape.units);
-        // SAFETY: the kernel keeps to the extents in its arguments, which were checked against their buffers.
+    fn take(&self, launcher: Launcher, input: &Tensor, finite_only: bool) -> Result<()> {
+        let (tiling, partials) = (&self.tiling, self.argument(launcher.gpu, finite_only));
+        let (input, grid) = (
+            tiling.input(launcher.gpu, input)?,
+            launcher.grid(tiling.cubes(), tiling.shape().units)?,
+        );
+        // SAFETY: see the top of this file.
         unsafe {
-            launch_unchecked!(
-                self.gpu.grid(cubes, units)?,
-                partial_amax::PartialAmax,
-                input,
-                patches,
-                output
-            )
-        }?;
-        Ok(partials)
-    }
-
-    /// Reduces the partial maxima to an f32 tensor of this shape.
-    fn finish(&self, partials: &Buffer, shape: Vec<usize>, purpose: AmaxUse) -> Result<Tensor> {
-        let layout = Layout::dense(shape)?;
-        let (groups, output) = (layout.len(), self.gpu.gpu.output(layout.len(), Format::F32)?);
-        let [from, to] = [partials, &output].map(|buffer| self.gpu.gpu.words(buffer, 1));
-        let (count, target) = (self.partial_count() / groups, self.target());
-        // SAFETY: the kernel keeps to the extents in its arguments, which were checked against their buffers.
-        unsafe {
-            launch_unchecked!(self.gpu.grid(groups, FINISH_UNITS)?, finish_amax::FinishAmax, from, to, groups, count; purpose, target)
-        }?;
-        self.work.input.sibling(output, DType::F32, layout)
-    }
-
-    /// The whole-tensor scale, if the scheme has one.
-    pub(super) fn global_scale(&self) -> Result<Option<Tensor>> {
-        let scheme = self.work.scheme;
-        if scheme.global().is_none() || self.work.global.is_some() {
-            return Ok(self.work.global.cloned());
+            launch_unchecked!(grid, partial_amax::PartialAmax, input, tiling.patches(), partials)
         }
-        // Wide patches in the order of memory read faster than the scheme's own.
-        let input = self.work.input.in_memory_order();
-        let flat = QuantizeWork::new(&input, Scheme::FP8_TENSOR)?;
-        let wide = Tiling::new(self.gpu, &flat, self.target());
-        wide.finish(&wide.partial_amax(true)?, vec![], AmaxUse::Global(scheme)).map(Some)
     }
 
-    /// The scales of blocks that span several patches.
-    fn reduced_scales(&self) -> Result<Scaling> {
-        let scheme = self.work.scheme;
-        let scales = self.finish(
-            &self.partial_amax(false)?,
-            scheme.scale_shape(self.work.input.shape()),
-            AmaxUse::Scale(scheme),
-        )?;
-        Ok(Scaling { scales, block: scheme.block(), global: None, inverted: false })
-    }
-}
-
-pub(super) fn quantize(
-    gpu: Launcher,
-    work: &QuantizeWork,
-    target: Target,
-) -> Result<QuantizeBuffers> {
-    let tiling = Tiling::new(gpu, work, target);
-    let (cubes, units, input) = (tiling.cubes(), tiling.shape.units, tiling.input(work.input)?);
-    let codes = tiling.new_codes()?;
-    let partials = work.amax.then(|| tiling.new_partials()).transpose()?;
-    let amax: ComptimeOptionArgs<Partials> =
-        partials.as_ref().map(|partials| tiling.partials(partials, false)).into();
-
-    let (scales, global) = if work.given.is_none() && tiling.holds_blocks() {
-        use kernels::quantize as kernel;
-        let (scales, global) = (tiling.new_scales()?, tiling.global_scale()?);
-        let output = tiling.quantizer(&codes, &scales, global.as_ref())?;
-        // SAFETY: the kernel keeps to the extents in its arguments, which were checked against their buffers.
-        unsafe {
-            launch_unchecked!(gpu.grid(cubes, units)?, kernel::Quantize, input, output, amax)
-        }?;
-        (Some(scales), global.map(|global| global.buffer().clone()))
-    } else {
-        let (scaling, division) = match work.given {
-            Some(given) => (given.clone(), Division::Any),
-            None => (tiling.reduced_scales()?, Division::Bounded),
+    /// Reduces them to each row of an f32 tensor that has one column, and of any copy of it.
+    fn finish(
+        &self,
+        launcher: Launcher,
+        purpose: AmaxUse,
+        output: &Tensor,
+        copy: Option<&Tensor>,
+    ) -> Result<()> {
+        let (gpu, groups) = (launcher.gpu, output.len());
+        let column = |tensor| -> Result<_> {
+            let column = gpu.destination(tensor, 1, Rows::new(self.tiling.is_placed(), groups))?;
+            Ok(ColumnLaunch::new(column.words, column.placement))
         };
-        let scales = gpu.gpu.scales(&scaling, work.input, tiling.target())?;
-        let (patches, output) = (tiling.patches(), tiling.codes(&codes));
-        // SAFETY: the kernel keeps to the extents in its arguments, which were checked against their buffers.
+        let (output, copy) =
+            (column(output)?, ComptimeOptionArgs::from(copy.map(column).transpose()?));
+        let (partials, count, target) =
+            (gpu.words(&self.buffer, 1), self.count / groups, self.tiling.target());
+        let grid = launcher.grid(groups, FINISH_UNITS)?;
+        // SAFETY: it reads `count` maxima for each of `groups` values, and the buffer has as many.
         unsafe {
-            launch_unchecked!(gpu.grid(cubes, units)?, encode_with_scales::EncodeWithScales, input, patches, scales, output, amax; division)
-        }?;
-        (work.given.is_none().then(|| scaling.scales.buffer().clone()), None)
-    };
-    let amax =
-        partials.map(|partials| tiling.finish(&partials, vec![], AmaxUse::Amax)).transpose()?;
-    let scale_pitch = if tiling.holds_blocks() { tiling.across } else { 1 };
-    Ok(QuantizeBuffers {
-        codes,
-        scales,
-        scale_pitch,
-        global,
-        amax: amax.map(|amax| amax.buffer().clone()),
-    })
-}
-
-pub(super) fn quantize_both(
-    gpu: Launcher,
-    rows: &QuantizeWork,
-    columns: &QuantizeWork,
-    target: Target,
-) -> Result<[QuantizeBuffers; 2]> {
-    use kernels::quantize_both as kernel;
-    // Each way binds its input, codes, scales and any whole-tensor scale.
-    if 2 * (3 + rows.scheme.global().iter().count()) > gpu.gpu.max_bindings() {
-        return Ok([quantize(gpu, rows, target)?, quantize(gpu, columns, target)?]);
+            launch_unchecked!(grid, finish_amax::FinishAmax, partials, output, copy, groups, count; purpose, target)
+        }
     }
-    let (rows, columns) = (
-        Tiling::in_order(gpu, rows, Order::Tiles, target),
-        Tiling::in_order(gpu, columns, Order::TransposedTiles, target),
-    );
-    let global = rows.global_scale()?;
-    let outputs = |tiling: &Tiling| -> Result<_> {
-        let (codes, scales) = (tiling.new_codes()?, tiling.new_scales()?);
-        let quantizer = tiling.quantizer(&codes, &scales, global.as_ref())?;
-        let global = global.as_ref().map(|global| global.buffer().clone());
-        Ok((
-            quantizer,
-            QuantizeBuffers {
-                codes,
-                scales: Some(scales),
-                scale_pitch: tiling.across,
-                global,
-                amax: None,
-            },
-        ))
-    };
-    let ((along, first), (down, second)) = (outputs(&rows)?, outputs(&columns)?);
-    let (input, turned) = (rows.input(rows.work.input)?, columns.input(columns.work.input)?);
-    // SAFETY: the kernel keeps to the extents in its arguments, which were checked against their buffers.
-    unsafe {
-        launch_unchecked!(
-            gpu.grid(rows.tiles(), rows.shape.units)?,
-            kernel::QuantizeBoth,
-            input,
-            turned,
-            along,
-            down
-        )
-    }?;
-    Ok([first, second])
 }
 
-arguments!(ReadOnly: PatchesLaunch => Patches);
+/// The quantization of the input, or of its transpose.
+struct Way {
+    tiling: Tiling,
+    /// For the scales of rows that span several patches.
+    row_maxima: Option<Maxima>,
+    /// For the amax that the caller wants.
+    amax: Option<Maxima>,
+}
+
+/// The kernels of a quantization, and their scratch.
+pub(super) struct Kernels {
+    /// For a whole-tensor scale, of the input or of a known amax.
+    tensor_maxima: Option<Maxima>,
+    ways: Vec<Way>,
+}
+
+/// The patches of each way.
+pub(super) fn tilings(
+    gpu: &Gpu,
+    op: &QuantizeOp,
+    input: &Spec,
+    addressing: Addressing,
+    target: Target,
+) -> Result<Vec<Tiling>> {
+    let ways = op.ways(input.layout())?;
+    let tiling = |(way, input)| {
+        Tiling::new(op, input, tiling::order(op, way, input, gpu), addressing, target)
+    };
+    Ok(ways.iter().enumerate().map(tiling).collect())
+}
+
+fn tensor_scale<'a>(output: &'a OutputParts) -> Option<&'a Tensor> {
+    output.tensor_scale.as_ref().map(Output::codes)
+}
+
+impl Kernels {
+    pub(super) fn new(
+        launcher: Launcher,
+        op: &QuantizeOp,
+        inputs: &[Spec],
+        addressing: Addressing,
+        target: Target,
+    ) -> Result<Self> {
+        let gpu = launcher.gpu;
+        let tensor_maxima = op.writes_tensor_scale().then(|| {
+            // Wide patches in the order of memory read faster than the scheme's own.
+            let (source, addressing) = match inputs.get(1) {
+                Some(amax) => (amax.layout().flattened(), Addressing { flat: false, ..addressing }),
+                None => (inputs[0].layout().in_memory_order(), addressing),
+            };
+            let wide = QuantizeOp::new(Scheme::FP8_TENSOR);
+            Maxima::new(gpu, Tiling::new(&wide, &source, Order::Rows, addressing, target))
+        });
+        let way = |(way, tiling): (usize, Tiling)| {
+            let maxima = |wanted: bool| wanted.then(|| Maxima::new(gpu, tiling)).transpose();
+            let row_maxima = maxima(op.writes_block_scales() && !tiling.holds_blocks())?;
+            Ok(Way { tiling, row_maxima, amax: maxima(op.amax && way == 0)? })
+        };
+        let tilings = tilings(gpu, op, &inputs[0], addressing, target)?;
+        let ways = tilings.into_iter().enumerate().map(way).collect::<Result<_>>()?;
+        Ok(Self { tensor_maxima: tensor_maxima.transpose()?, ways })
+    }
+
+    /// For an input with no values: only a known amax is turned into a scale.
+    pub(super) fn of_amax_alone(launcher: Launcher, op: &QuantizeOp, amax: &Spec) -> Result<Self> {
+        let amax = Spec::with_layout(amax.dtype(), amax.layout().flattened());
+        let (op, inputs) =
+            (QuantizeOp { both_ways: false, amax: false, ..*op }, [amax.clone(), amax]);
+        let addressing = Addressing { runs: Runs::Many, flat: false, placed: true };
+        let target = launcher.quantize_target(&op, &inputs, addressing)?;
+        Ok(Self { ways: Vec::new(), ..Self::new(launcher, &op, &inputs, addressing, target)? })
+    }
+
+    pub(super) fn launch(
+        &self,
+        launcher: Launcher,
+        op: &QuantizeOp,
+        tensors: &Tensors,
+    ) -> Result<()> {
+        let Tensors { inputs, outputs, .. } = tensors;
+        if let Some((maxima, scale)) = self.tensor_maxima.as_ref().zip(tensor_scale(&outputs[0])) {
+            let source = tensors.known_amax.as_ref().unwrap_or(inputs[0]);
+            let two_level = op.scheme.global().is_some();
+            maxima.take(
+                launcher,
+                &source.with_layout(source.layout().in_memory_order())?,
+                two_level,
+            )?;
+            let purpose =
+                if two_level { AmaxUse::Global(op.scheme) } else { AmaxUse::Scale(op.scheme) };
+            maxima.finish(launcher, purpose, scale, outputs.get(1).and_then(tensor_scale))?;
+        }
+        if let [rows, columns] = &self.ways[..]
+            && tiling::fuses(op, launcher.gpu)
+            && let Some(along) = rows.quantizer(launcher.gpu, op, &outputs[0])?
+            && let Some(down) = columns.quantizer(launcher.gpu, op, &outputs[1])?
+        {
+            let input = rows.tiling.input(launcher.gpu, inputs[0])?;
+            let transposed = columns.tiling.input(launcher.gpu, inputs[1])?;
+            let grid = launcher.grid(rows.tiling.tiles(), rows.tiling.shape().units)?;
+            // SAFETY: see the top of this file.
+            return unsafe {
+                launch_unchecked!(grid, quantize_both::QuantizeBoth, input, transposed, along, down)
+            };
+        }
+        for (way, (input, output)) in self.ways.iter().zip(inputs.iter().zip(outputs)) {
+            way.launch(launcher, op, input, tensors.given.as_ref(), output)?;
+            if let Some((maxima, amax)) = way.amax.as_ref().zip(tensors.amax.as_ref()) {
+                maxima.finish(launcher, AmaxUse::Amax, amax.codes(), None)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Way {
+    /// The output of a kernel that finds each block's scale itself, if one pass can.
+    fn quantizer(
+        &self,
+        gpu: &Gpu,
+        op: &QuantizeOp,
+        output: &OutputParts,
+    ) -> Result<Option<QuantizerLaunch>> {
+        let scales = output.block_scales.as_ref().filter(|_| self.tiling.holds_blocks());
+        let global = tensor_scale(output).map(|it| (it, op.scales == ScaleSource::Computed));
+        scales
+            .map(|scales| self.tiling.quantizer(gpu, output.codes.codes(), scales.codes(), global))
+            .transpose()
+    }
+
+    fn launch(
+        &self,
+        launcher: Launcher,
+        op: &QuantizeOp,
+        input: &Tensor,
+        given: Option<&Scaling>,
+        output: &OutputParts,
+    ) -> Result<()> {
+        let (gpu, tiling) = (launcher.gpu, &self.tiling);
+        let (values, grid) =
+            (tiling.input(gpu, input)?, launcher.grid(tiling.cubes(), tiling.shape().units)?);
+        let amax = ComptimeOptionArgs::from(self.amax.as_ref().map(|it| it.argument(gpu, false)));
+        if let Some(quantizer) = self.quantizer(gpu, op, output)? {
+            // SAFETY: see the top of this file.
+            return unsafe { launch_unchecked!(grid, quantize::Quantize, values, quantizer, amax) };
+        }
+
+        let codes = tiling.codes(gpu, output.codes.codes())?;
+        let block_scales = output.block_scales.as_ref().map(Output::codes);
+        if let Some((maxima, scales)) = self.row_maxima.as_ref().zip(block_scales) {
+            maxima.take(launcher, input, false)?;
+            maxima.finish(launcher, AmaxUse::Scale(op.scheme), scales, None)?;
+        }
+        let own = block_scales.or(tensor_scale(output)).map(|scales| Scaling {
+            scales: scales.clone(),
+            block: if block_scales.is_some() { Block::Row } else { Block::Tensor },
+            global: None,
+            inverted: false,
+        });
+        let scaling = given.or(own.as_ref()).expect("scales are given, or are part of the output");
+        let scales = gpu.scales(scaling, input, tiling.target())?;
+        let division =
+            if op.scales == ScaleSource::Computed { Division::Bounded } else { Division::Any };
+        // SAFETY: see the top of this file.
+        unsafe {
+            launch_unchecked!(grid, encode_with_scales::EncodeWithScales, values, tiling.patches(), scales, codes, amax; division)
+        }
+    }
+}
+
 arguments!(ReadWrite:
-    CodesLaunch => Codes,
-    QuantizerLaunch => Quantizer,
     PartialsLaunch => Partials,
     ComptimeOptionArgs<Partials> => ComptimeOption<Partials>,
+    ColumnLaunch => Column,
+    ComptimeOptionArgs<Column> => ComptimeOption<Column>,
 );

@@ -19,12 +19,10 @@ pub struct Packing {
 impl Packing {
     /// The packing of a tensor of this shape, which has at least one axis.
     pub fn new(scheme: Scheme, shape: &[usize]) -> Result<Self> {
-        let Some(cols) = shape.last() else {
+        if shape.is_empty() {
             return Err(shape_error!("a packed tensor needs at least one axis"));
-        };
-        let pitch = cols.div_ceil(row_alignment(scheme.element()));
-        let pitch = pitch.saturating_mul(row_alignment(scheme.element()));
-        let codes = Layout::pitched(shape.to_vec(), pitch)?.zero_padded(pitch);
+        }
+        let codes = Layout::padded(shape, row_alignment(scheme.element()))?;
         Ok(Self { scheme, codes, scales: Layout::dense(scheme.scale_shape(shape))? })
     }
 

@@ -2,48 +2,54 @@
 
 use crate::backend::Device;
 use crate::error::{Error, Result};
-use crate::tensor::{Quantized, Scaling, Tensor};
+use crate::tensor::{Quantized, Scaling, Spec, Tensor, check_float};
 use lowbit_formats::{Block, Scheme};
 
+/// Checks that scales fit `scheme` on values of this shape.
+pub(super) fn check_scales(
+    scheme: Scheme,
+    values: &[usize],
+    scales: &Spec,
+    global: Option<&Spec>,
+) -> Result<()> {
+    if values.is_empty() && scheme.block() != Block::Tensor {
+        return Err(Error::Shape(format!("{scheme} needs a tensor with at least one axis")));
+    }
+    let (shape, found) = (scheme.scale_shape(values), scales.shape());
+    if scales.layout().with_unit_axes(&shape).is_none() {
+        return Err(Error::Scales(format!(
+            "{scheme} on shape {values:?} has scales of shape {shape:?}, not {found:?}"
+        )));
+    }
+    for spec in [Some(scales), global].into_iter().flatten() {
+        check_float("scales", spec.dtype())?;
+    }
+    match (global, scheme.global()) {
+        (None, None) => Ok(()),
+        (Some(global), Some(_)) if global.layout().len() == 1 => Ok(()),
+        (_, Some(_)) => Err(Error::Scales(format!("{scheme} needs one whole-tensor scale"))),
+        (Some(_), None) => Err(Error::Scales(format!("{scheme} has no whole-tensor scale"))),
+    }
+}
+
 impl Scaling {
-    /// Checks that scales fit `scheme` on a tensor like `values`.
-    pub(crate) fn new(
-        values: &Tensor,
+    /// Views scales that have passed [`check_scales`] under the scheme's own shapes.
+    pub(super) fn of(
         scheme: Scheme,
+        values: &[usize],
         scales: &Tensor,
         global: Option<&Tensor>,
     ) -> Result<Self> {
-        if values.shape().is_empty() && scheme.block() != Block::Tensor {
-            return Err(Error::Shape(format!("{scheme} needs a tensor with at least one axis")));
-        }
-        let shape = scheme.scale_shape(values.shape());
-        let significant =
-            |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
-        if significant(scales.shape()) != significant(&shape) {
-            let (values, found) = (values.shape(), scales.shape());
-            return Err(Error::Scales(format!(
-                "{scheme} on shape {values:?} has scales of shape {shape:?}, not {found:?}"
-            )));
-        }
-        for tensor in [Some(scales), global].into_iter().flatten() {
-            tensor.check_float("scales")?;
-            values.check_beside(tensor)?;
-        }
-        let global = match (global, scheme.global()) {
-            (None, None) => None,
-            (Some(global), Some(convention)) if global.len() == 1 => {
-                Some((global.reshape([])?, convention))
-            }
-            (_, Some(_)) => {
-                return Err(Error::Scales(format!("{scheme} needs one whole-tensor scale")));
-            }
-            (Some(_), None) => {
-                return Err(Error::Scales(format!("{scheme} has no whole-tensor scale")));
-            }
+        let view = |tensor: &Tensor, shape: &[usize]| {
+            tensor
+                .with_layout(tensor.layout().with_unit_axes(shape).expect("the shape was checked"))
         };
-        let scales =
-            if scales.shape() == shape { scales.clone() } else { scales.reshape(shape)? };
-        Ok(Self { scales, block: scheme.block(), global, inverted: false })
+        Ok(Self {
+            scales: view(scales, &scheme.scale_shape(values))?,
+            block: scheme.block(),
+            global: global.map(|global| view(global, &[])).transpose()?.zip(scheme.global()),
+            inverted: false,
+        })
     }
 }
 
@@ -64,8 +70,10 @@ impl Quantized {
                 found: codes.dtype(),
             });
         }
+        check_scales(scheme, codes.shape(), &scales.spec(), global.map(Tensor::spec).as_ref())?;
+        [Some(scales), global].into_iter().flatten().try_for_each(|it| codes.check_beside(it))?;
         Ok(Self {
-            scaling: Scaling::new(codes, scheme, scales, global)?,
+            scaling: Scaling::of(scheme, codes.shape(), scales, global)?,
             codes: codes.aligned()?,
             scheme,
         })

@@ -1,13 +1,16 @@
 //! The check of a quantization. It must agree with the host bit for bit.
 
-use super::launch::{self, Variant};
-use super::{QuantizeWork, host};
+use super::launch::{Kernels, tilings};
+use super::plan::QuantizePlan;
+use super::tiling::{Addressing, Tiling, Variant};
+use super::{QuantizeOp, ScaleSource};
 use crate::backend::Device;
 use crate::error::Result;
-use crate::runtime::Launcher;
-use crate::runtime::self_check::samples::{self, AWKWARD_SCALES, ScaleType, random};
+use crate::gpu::Gpu;
+use crate::runtime::self_check::samples::{self, AWKWARD_SCALES, random};
 use crate::runtime::self_check::{Finding, compare, exact};
-use crate::tensor::{Scaling, Tensor};
+use crate::runtime::{Launcher, Op};
+use crate::tensor::{Layout, Operand, Spec, Tensor, Value};
 use lowbit_formats::{Block, DType, Scheme};
 use lowbit_kernels::isa::Target;
 
@@ -15,40 +18,40 @@ use lowbit_kernels::isa::Target;
 const VALUES: usize = 1 << 16;
 
 /// All that a quantization's kernels are compiled for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Quantize {
-    from: DType,
+#[derive(Debug, PartialEq, Hash)]
+struct Key {
+    inputs: Vec<DType>,
     scheme: Scheme,
-    variant: Variant,
-    given: Option<ScaleType>,
-    given_global: bool,
+    scales: ScaleSource,
+    /// That of the first way.
+    variant: Option<Variant>,
     stochastic: bool,
     amax: bool,
     both_ways: bool,
 }
 
-impl Quantize {
-    pub(crate) fn of(gpu: Launcher, work: &QuantizeWork, both_ways: bool, target: Target) -> Self {
-        Self {
-            from: work.input.dtype(),
-            scheme: work.scheme,
-            variant: launch::Tiling::new(gpu, work, target).variant(),
-            given: work.given.map(ScaleType::of),
-            given_global: work.global.is_some(),
-            stochastic: work.seed.is_some(),
-            amax: work.amax,
-            both_ways,
-        }
+impl Key {
+    fn of(
+        gpu: &Gpu,
+        op: &QuantizeOp,
+        inputs: &[Spec],
+        addressing: Addressing,
+        target: Target,
+    ) -> Self {
+        let QuantizeOp { scheme, scales, seed, amax, both_ways } = *op;
+        let tilings = tilings(gpu, op, &inputs[0], addressing, target).unwrap_or_default();
+        let (variant, inputs) =
+            (tilings.first().map(Tiling::variant), inputs.iter().map(Spec::dtype).collect());
+        Self { inputs, scheme, scales, variant, stochastic: seed.is_some(), amax, both_ways }
     }
 }
 
 /// Values from all over f32's range, in a view that takes the same kernel as `like`.
-pub(crate) fn sample(like: &Tensor, scheme: Scheme) -> Result<Tensor> {
-    let layout = like.layout();
+fn sample(dtype: DType, layout: &Layout, scheme: Scheme) -> Result<Tensor> {
     // A row's length decides the kernel where one scale spans it, and a matrix's height does where it
     // is less than a block's.
     let (rows, cols) = match scheme.block() {
-        Block::Tile { .. } if like.shape().len() == 1 => {
+        Block::Tile { .. } if layout.shape().len() == 1 => {
             (1, VALUES + layout.cols() % samples::PERIOD)
         }
         Block::Tile { rows, .. } => {
@@ -63,7 +66,7 @@ pub(crate) fn sample(like: &Tensor, scheme: Scheme) -> Result<Tensor> {
     let view = samples::view_like(layout, rows, cols)?;
     // Under a whole-tensor scale, one huge value or one NaN would hide all the rest.
     let spans_range = scheme.block() != Block::Tensor && scheme.global().is_none();
-    let values = samples::tensor(like.dtype(), &[view.end()], |place| {
+    let values = samples::tensor(dtype, &[view.end()], |place| {
         let stretch = place / cols.min(1024);
         let lowest = if spans_range && stretch % 2 == 1 { random(1, stretch) % 248 } else { 120 };
         match place {
@@ -72,67 +75,104 @@ pub(crate) fn sample(like: &Tensor, scheme: Scheme) -> Result<Tensor> {
             _ => f32::from_bits((random(2, place) & 0x83FF_FFFF) + (lowest << 23)),
         }
     })?;
-    values.reread(like.dtype(), view)
+    values.reread(dtype, view)
 }
 
-/// Every tensor that quantizing `input` as `like` says gives. With no target, it is on the host.
-fn results(
-    like: &QuantizeWork,
-    both_ways: bool,
-    input: &Tensor,
-    given: Option<&Scaling>,
-    target: Option<Target>,
-) -> Result<Vec<Tensor>> {
-    let (device, transposed) = (input.device(), both_ways.then(|| input.transpose()).transpose()?);
-    let global = like.global.map(|_| Device::host().tensor(&[0.37f32], [])?.mirrored(device));
-    let global = global.transpose()?;
-    let work = |input| {
-        QuantizeWork::new(input, like.scheme).map(|it| QuantizeWork {
-            given,
-            global: global.as_ref(),
-            seed: like.seed,
-            amax: like.amax,
-            ..it
-        })
-    };
-    let works = std::iter::once(input).chain(&transposed).map(work).collect::<Result<Vec<_>>>()?;
-    let buffers = match (target, &works[..]) {
-        (Some(target), [rows, columns]) => {
-            launch::quantize_both(device.launcher()?, rows, columns, target)?.into()
+/// Known inputs like `like`, on the host.
+fn sample_inputs(op: &QuantizeOp, like: &[Spec], flat: bool) -> Result<Vec<Tensor>> {
+    let layout = if flat { &like[0].layout().flattened() } else { like[0].layout() };
+    let input = sample(like[0].dtype(), layout, op.scheme)?;
+    let more = |(index, like): (usize, &Spec)| match (op.scales, index) {
+        (ScaleSource::Given, 0) => {
+            samples::scales(like.dtype(), op.scheme, input.shape(), AWKWARD_SCALES)
         }
-        (Some(target), _) => vec![launch::quantize(device.launcher()?, &works[0], target)?],
-        (None, _) => works.iter().map(host::quantize).collect::<Result<_>>()?,
+        (ScaleSource::Given, _) => samples::tensor(like.dtype(), &[], |_| AWKWARD_SCALES[0]),
+        // Less than the largest value, so that some saturate.
+        _ => samples::tensor(like.dtype(), &[], |_| 0.75),
     };
-    let mut tensors = Vec::new();
-    for (work, buffers) in works.iter().zip(buffers) {
-        let (result, amax) = work.assemble(buffers)?;
-        let parts = [result.codes(), result.scales()].into_iter().chain(result.global_scale());
-        tensors.extend(parts.cloned().chain(amax));
-    }
-    Ok(tensors)
+    std::iter::once(Ok(input.clone())).chain(like[1..].iter().enumerate().map(more)).collect()
 }
 
-fn trial(like: &QuantizeWork, both_ways: bool, device: &Device, target: Target) -> Result<Finding> {
-    let input = sample(like.input, like.scheme)?;
-    let given =
-        like.given.map(|it| ScaleType::of(it).sample(input.shape(), AWKWARD_SCALES)).transpose()?;
-    let given_copy = given.as_ref().map(|it| it.mirrored(device)).transpose()?;
-    let actual =
-        results(like, both_ways, &input.mirrored(device)?, given_copy.as_ref(), Some(target))?;
-    compare(&actual, &results(like, both_ways, &input, given.as_ref(), None)?, exact)
+/// Runs a plan into new outputs, and gives every tensor that they have.
+fn results(
+    mut plan: QuantizePlan,
+    inputs: &[Tensor],
+    mut outputs: Vec<Value>,
+) -> Result<Vec<Tensor>> {
+    let operands: Vec<_> = inputs.iter().map(Operand::from).collect();
+    let mut written = outputs.iter_mut().map(Value::output).collect::<Result<Vec<_>>>()?;
+    plan.run(inputs[0].device(), &operands, &mut written)?;
+    Ok(outputs.iter().flat_map(|output| Operand::from(output).parts()).cloned().collect())
+}
+
+fn trial(
+    op: &QuantizeOp,
+    like: &[Spec],
+    addressing: Addressing,
+    device: &Device,
+    target: Target,
+) -> Result<Finding> {
+    let (host, inputs) = (Device::host(), sample_inputs(op, like, addressing.flat)?);
+    let copies = inputs.iter().map(|input| input.mirrored(device)).collect::<Result<Vec<_>>>()?;
+    let specs: Vec<_> = inputs.iter().map(Tensor::spec).collect();
+    let usual = op.outputs(&specs)?;
+    let zeroed = |device: &Device| {
+        usual.iter().map(|spec| device.allocate(spec)).collect::<Result<Vec<_>>>()
+    };
+
+    let outputs = match addressing.placed {
+        true => zeroed(device)?,
+        false => op
+            .compact_outputs(&specs, device)?
+            .iter()
+            .map(|it| device.uninitialized(it))
+            .collect::<Result<_>>()?,
+    };
+    let kernels = Kernels::new(
+        device.launcher()?,
+        op,
+        &specs,
+        Addressing { flat: false, ..addressing },
+        target,
+    )?;
+    let actual = results(QuantizePlan::of_kernels(op, kernels, outputs.len()), &copies, outputs)?;
+    compare(&actual, &results(op.plan(&specs, &usual, &host)?, &inputs, zeroed(&host)?)?, exact)
 }
 
 impl Launcher<'_> {
-    /// The target to quantize with, along the rows or along both axes, if any can be trusted.
+    /// The first target that can be trusted with a quantization of valid inputs.
     pub(crate) fn quantize_target(
         &self,
-        work: &QuantizeWork,
-        both_ways: bool,
-    ) -> Result<Option<Target>> {
+        op: &QuantizeOp,
+        inputs: &[Spec],
+        addressing: Addressing,
+    ) -> Result<Target> {
         self.gpu.first_proven_target(
-            |target| Quantize::of(*self, work, both_ways, target),
-            || format!("quantization of {} to {}", work.input.dtype(), work.scheme),
-            |device, target| trial(work, both_ways, device, target),
+            |target| Key::of(self.gpu, op, inputs, addressing, target),
+            || format!("quantization of {} to {}", inputs[0].dtype(), op.scheme),
+            |device, target| trial(op, inputs, addressing, device, target),
         )
     }
+}
+
+#[test]
+fn a_sample_takes_the_kernel_that_the_callers_tensor_does() -> Result<()> {
+    let device = Device::offline(Target::SM_90A);
+    for view in samples::views(&device)? {
+        for (_, scheme) in Scheme::PRESETS {
+            let key = |input: &Tensor| -> Result<_> {
+                let op = QuantizeOp::new(scheme);
+                Ok(Key::of(
+                    device.gpu()?,
+                    &op,
+                    &[input.spec()],
+                    Addressing::COMPACT,
+                    Target::SM_90A,
+                ))
+            };
+            let sample = sample(view.dtype(), view.layout(), scheme)?;
+            assert_eq!(key(&sample)?, key(&view)?, "{:?}", view.layout());
+        }
+    }
+    Ok(())
 }

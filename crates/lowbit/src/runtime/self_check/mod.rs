@@ -104,21 +104,26 @@ impl Gpu {
         Ok(verdict.is_none())
     }
 
-    /// The first of [`Gpu::targets`] on which a check passes.
+    /// The first of [`Gpu::targets`] on which a check passes, or else [`Error::SelfCheck`].
     pub(crate) fn first_proven_target<K: Hash + 'static>(
         &self,
         check: impl Fn(Target) -> K,
         describe: impl Fn() -> String,
         trial: impl Fn(&Device, Target) -> Result<Finding>,
-    ) -> Result<Option<Target>> {
+    ) -> Result<Target> {
         for target in self.targets() {
             let how = if target == target.without_conversions() { "software" } else { "native" };
             let describe = || format!("the {how} {}{}", describe(), self.planes_note(target));
             if self.passes(|| check(target), describe, |device| trial(device, target))? {
-                return Ok(Some(target));
+                return Ok(target);
             }
         }
-        Ok(None)
+        Err(self.untrusted())
+    }
+
+    /// The error on which the host takes over.
+    pub(crate) fn untrusted(&self) -> Error {
+        Error::SelfCheck { device: self.info.name.clone() }
     }
 
     /// The checks that have failed so far.

@@ -2,9 +2,9 @@
 
 use crate::backend::Device;
 use crate::error::Result;
-use crate::tensor::{Layout, Scaling, Tensor};
+use crate::tensor::{Layout, Quantized, Spec, Tensor, Types, Value};
 use lowbit_formats::random::random_bits;
-use lowbit_formats::{Block, DType, Global, Scale, Scheme};
+use lowbit_formats::{DType, Scheme};
 
 /// Scales whose products and quotients have to be rounded, and some that leave f32's normal range.
 pub(crate) const AWKWARD_SCALES: &[f32] = &[0.375, 1.0, 13.0, 0.007, 3e-39, 2e36];
@@ -46,34 +46,51 @@ pub(crate) fn tensor(
     flat.with_layout(Layout::dense(shape)?)
 }
 
-/// All that a kernel is compiled to know of some scales.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct ScaleType {
+/// Scales of a type for codes of this shape, picked from `choices`.
+pub(crate) fn scales(
     dtype: DType,
-    block: Block,
-    global: Option<(DType, Global)>,
-    inverted: bool,
+    scheme: Scheme,
+    shape: &[usize],
+    choices: &[f32],
+) -> Result<Tensor> {
+    let pick = |place| choices[random(9, place) as usize % choices.len()];
+    tensor(dtype, &scheme.scale_shape(shape), pick)
 }
 
-impl ScaleType {
-    pub(crate) fn of(scaling: &Scaling) -> Self {
-        let Scaling { ref scales, block, ref global, inverted } = *scaling;
-        let global = global.as_ref().map(|(global, convention)| (global.dtype(), *convention));
-        Self { dtype: scales.dtype(), block, global, inverted }
-    }
+/// `codes`, with any scales that `types` has. A whole-tensor scale may divide, so it is the first choice.
+pub(crate) fn scaled(codes: Tensor, types: Types, choices: &[f32]) -> Result<Value> {
+    let Some((scheme, dtype)) = types.scheme.zip(types.scales) else { return Ok(codes.into()) };
+    let scales = scales(dtype, scheme, codes.shape(), choices)?;
+    let global = types.global.map(|dtype| tensor(dtype, &[], |_| choices[0])).transpose()?;
+    Ok(Quantized::assemble(scheme, codes, scales, global).into())
+}
 
-    /// Such scales for codes of this shape, picked from `choices`. What divides is the first choice.
-    pub(crate) fn sample(self, shape: &[usize], choices: &[f32]) -> Result<Scaling> {
-        let choices = if self.inverted { &choices[..1] } else { choices };
-        let pick = |place| choices[random(9, place) as usize % choices.len()];
-        let shape = Scheme::new(DType::E4M3, self.block, Scale::F32)?.scale_shape(shape);
-        let global =
-            |(dtype, convention)| tensor(dtype, &[], |_| choices[0]).map(|it| (it, convention));
-        Ok(Scaling {
-            scales: tensor(self.dtype, &shape, pick)?,
-            block: self.block,
-            global: self.global.map(global).transpose()?,
-            inverted: self.inverted,
-        })
+/// New memory for a kernel to write, with rows `pitch` apart. If `placed`, a row comes before them.
+pub(crate) fn output(
+    device: &Device,
+    dtype: DType,
+    [rows, cols]: [usize; 2],
+    pitch: usize,
+    placed: bool,
+) -> Result<Tensor> {
+    let first = usize::from(placed);
+    let layout = Layout::pitched([first + rows, cols], pitch)?;
+    device.scratch(&Spec::with_layout(dtype, layout))?.slice(0, first..first + rows)
+}
+
+/// Views that are dense, transposed, misaligned, one row and one axis.
+#[cfg(test)]
+pub(crate) fn views(device: &Device) -> Result<Vec<Tensor>> {
+    let mut views = Vec::new();
+    for (dtype, shape) in [
+        (DType::F32, [3000, 4096]),
+        (DType::BF16, [20, 70_001]),
+        (DType::E2M3, [5, 48]),
+        (DType::E4M3, [1, 3]),
+    ] {
+        let dense = device.zeros(dtype, shape)?;
+        views.extend([dense.transpose()?, dense.slice(1, 1..shape[1])?, dense.slice(0, 0..1)?]);
+        views.extend([dense.flattened_if(true)?.into_owned(), dense]);
     }
+    Ok(views)
 }
