@@ -2,6 +2,7 @@
 
 mod attention;
 mod burn_peer;
+mod calls;
 mod corners;
 mod gpu;
 mod host;
@@ -26,6 +27,8 @@ enum Command {
     Layers(layers::Options),
     /// Every operation and scheme on awkward shapes, through each interface
     Corners(corners::Options),
+    /// A prepared call's cost to its caller, beside a bare CubeCL launch
+    Calls(calls::Options),
     /// Products of real layers on a GPU, beside PyTorch
     Products(products::Options),
     /// Attention over quantized caches, beside Burn, PyTorch and a copy
@@ -40,6 +43,7 @@ fn main() -> Result {
         Command::Host(options) => host::run(&options),
         Command::Layers(options) => layers::run(&options),
         Command::Corners(options) => corners::run(&options),
+        Command::Calls(options) => calls::run(&options),
         Command::Products(options) => products::run(&options),
         Command::Attention(options) => attention::run(&options),
         Command::Sweep(options) => sweep::run(&options),

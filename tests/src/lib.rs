@@ -1,9 +1,11 @@
 //! What the cross-vendor tests share: tools, processes, checks, and the vendors' compilers.
 
 mod checks;
+mod rows;
 mod rtc;
 
 pub use checks::{conform, replay_a_graph};
+pub use rows::write_into_parts;
 
 use lowbit::{Language, Target};
 use std::path::{Path, PathBuf};

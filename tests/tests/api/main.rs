@@ -9,6 +9,7 @@ mod examples;
 mod layers;
 mod load;
 mod misuse;
+mod ops;
 mod own_kernels;
 mod packed;
 mod planning;

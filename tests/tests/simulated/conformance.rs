@@ -135,3 +135,8 @@ fn a_cuda_graph_with_tensor_maps_replays() {
 fn a_hip_graph_replays() {
     on("gfx1201", |device| replay_a_graph(device, 4));
 }
+
+#[test]
+fn prepared_operations_write_only_their_parts() {
+    on("sm_89", lowbit_tests::write_into_parts);
+}
