@@ -88,3 +88,12 @@ fn a_kernel_that_breaks_a_rule_of_views_or_tiles_is_told_which() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_large_allocation_is_cleared_on_the_device() -> Result<()> {
+    let settings = lowbit::TestSettings { poison_outputs: true, ..Default::default() };
+    let device = Device::parse("wgpu")?.with_test_settings(settings);
+    let tensor = device.allocate(&Spec::new(DType::U32, [20_001])?)?.into_tensor()?;
+    assert!(tensor.to_vec::<u32>()? == [0; 20_001]);
+    Ok(())
+}

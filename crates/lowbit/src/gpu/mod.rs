@@ -1,6 +1,7 @@
 //! The backend for every CubeCL runtime: CUDA, HIP and wgpu. It allocates memory and launches
 //! kernels, and knows nothing of tensors.
 
+mod clear;
 mod failures;
 mod launch;
 mod planes;

@@ -72,8 +72,11 @@ impl Device {
     /// If the device has no room for it.
     pub fn allocate(&self, spec: &Spec) -> Result<Value> {
         let zeros = |part: &Spec| {
-            let buffer =
-                self.backend().zeros(packed_size(part.layout().padded_end(), part.dtype()))?;
+            let size = packed_size(part.layout().padded_end(), part.dtype());
+            let buffer = match self.backend().gpu() {
+                Some(gpu) => gpu.cleared(size)?,
+                None => self.backend().zeros(size)?,
+            };
             Tensor::new(self.clone(), buffer, part.dtype(), part.layout().clone())
         };
         let one = |part: &Spec| {

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::gpu::arguments;
 use crate::launch_unchecked;
 use crate::runtime::{Launcher, Writing};
-use crate::tensor::{Operand, Output, Tensor};
+use crate::tensor::{Operand, Output, Spec, Tensor};
 use lowbit_formats::DType;
 use lowbit_kernels::ops::attention::{self as kernels, *};
 use lowbit_kernels::packing::RUN;
@@ -29,7 +29,10 @@ impl Launches {
         let rows =
             (problem.batch * problem.heads * problem.queries).saturating_mul(schedule.parts());
         let packed = || device.zeros(DType::U32, [problem.batch, HEADER_WORDS + pages]);
-        let partials = || device.zeros(DType::F32, [rows, problem.head_size + PARTIAL_EXTRA_COLS]);
+        let partials = || {
+            let spec = Spec::new(DType::F32, [rows, problem.head_size + PARTIAL_EXTRA_COLS])?;
+            device.allocate(&spec)?.into_tensor()
+        };
         Ok(Self {
             schedule,
             packed: schedule.packs.then(packed).transpose()?,

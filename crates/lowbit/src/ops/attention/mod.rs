@@ -197,6 +197,7 @@ impl AttentionPlan {
 
 impl Op for AttentionOp {
     type Plan = AttentionPlan;
+    const FILLS_OUTPUTS: bool = true;
 
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let Problem { batch, heads, queries, head_size, output, .. } = Problem::new(self, inputs)?;
