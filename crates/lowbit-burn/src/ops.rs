@@ -2,10 +2,10 @@
 
 use crate::bridge::{self, attach, float_type, input};
 use crate::error::shape_error;
-use crate::{QuantizedTensor, Result};
+use crate::{QuantizedTensor, Result, apply};
 use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Tensor};
-use lowbit::{Matmul, Operand, Scheme};
+use lowbit::{Matmul, MatmulOp, Operand, Scheme};
 
 /// `x · weightsᵀ` in the type of `x`, with `x` `[..., M, K]` and the weights `[..., N, K]`. Leading
 /// axes broadcast, and `x` may be a single row. The gradient goes to `x`.
@@ -34,16 +34,8 @@ impl<const D: usize> QuantizedTensor<D> {
         dtype: impl Into<DType>,
     ) -> Result<Tensor<D>> {
         check_ranks(&self.dims(), &weights.dims())?;
-        let to = float_type("the result", dtype.into())?;
-        let (a, b, count) = (self.packing.clone(), weights.packing.clone(), self.parts.len());
-        bridge::run_one(
-            "lowbit::matmul",
-            [self.inputs(), weights.inputs()].concat(),
-            move |parts| {
-                let (x, w) = parts.split_at(count);
-                Matmul::new(&a.unpack(x)?, &b.unpack(w)?).output(to).run()
-            },
-        )
+        let output = float_type("the result", dtype.into())?;
+        apply(MatmulOp { output, ..MatmulOp::default() }, (self, weights))
     }
 }
 

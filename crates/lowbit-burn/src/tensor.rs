@@ -1,12 +1,12 @@
 //! Quantized tensors on Burn's devices.
 
-use crate::Result;
 use crate::bridge::{self, float_type, input};
 use crate::error::shape_error;
+use crate::{Result, apply};
 use burn::backend::DispatchTensor;
 use burn::module::{Param, ParamId};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use lowbit::{Packing, Quantized, Scheme};
+use lowbit::{CastOp, Packing, Quantized, Scheme};
 
 /// A tensor of rank `D` in a [`Scheme`], with blocks along its last axis. It takes its packed size,
 /// and cloning it shares its memory.
@@ -106,9 +106,6 @@ impl<const D: usize> QuantizedTensor<D> {
 
     /// Each code times its scale, as f32, f16 or bf16.
     pub fn dequantize(&self, dtype: impl Into<DType>) -> Result<Tensor<D>> {
-        let (packing, to) = (self.packing.clone(), float_type("the result", dtype.into())?);
-        bridge::run_one("lowbit::dequantize", self.inputs(), move |parts| {
-            packing.unpack(parts)?.dequantize(to)
-        })
+        apply(CastOp::new(float_type("the result", dtype.into())?), self)
     }
 }

@@ -1,8 +1,8 @@
 //! Burn's fusion, which runs operations later and trusts the shapes that they declare.
 //!
-//! Errors still have to come at the call. The plug-in's own work is rehearsed first, which gives its
-//! shapes too. A user's operation may need a real device to plan or launch, so a call that has not
-//! run before waits until it has been launched. No call waits for the GPU itself.
+//! Errors still have to come at the call. Work of several operations is rehearsed first, which gives
+//! its shapes too. An operation that is applied may need a real device to plan or launch, so a call
+//! that has not run before waits until it has been launched. It does not wait for its result.
 //!
 //! This is compiled whether or not Burn's fusion is on, so a program need not tell the plug-in.
 

@@ -110,7 +110,7 @@ pub(crate) fn input<const D: usize>(
     Ok(tensor.clone().without_autodiff().into_dispatch())
 }
 
-/// A signed integer is read as unsigned, so a negative one is too large to be an index.
+/// An i32 is read as a u32, so a negative one is too large to be an index.
 const TYPES: [(DType, lowbit::DType); 6] = [
     (DType::F32, lowbit::DType::F32),
     (DType::F16, lowbit::DType::F16),
