@@ -3,10 +3,14 @@
 use crate::Result;
 use crate::output::print;
 use lowbit::{
-    DType, Device, Matmul, Operand, Quantized, ScaleRule, Scheme, Target, Tensor, Tuning,
+    Attention, DType, Device, Matmul, Operand, Quantized, ScaleRule, Scheme, Spec, Target, Tensor, Tuning,
 };
 use lowbit_conformance::compare::{Activations, fp8_partner, in_native_fp8};
 use std::str::FromStr;
+
+/// Attention's heads, as in Llama-3 8B.
+const HEADS: usize = 32;
+const KV_HEADS: usize = 8;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Kernel {
@@ -14,6 +18,7 @@ enum Kernel {
     Quantize,
     Dequantize,
     Matmul,
+    Attention,
 }
 
 #[derive(clap::Args)]
@@ -22,7 +27,7 @@ pub struct Options {
     /// wgsl, wgsl-cpu, sm_75, sm_80, sm_89, sm_90a, sm_120a, gfx1100, gfx942, gfx950 or gfx1201
     #[arg(long)]
     target: Target,
-    /// The scheme of the quantized tensor, or of the weights
+    /// The scheme of the quantized tensor, the weights or the cache
     #[arg(long, default_value = "fp8-row")]
     scheme: Scheme,
     /// For matmul, a scheme or a type [default: FP8 like the weights, or bf16 against MX and NVFP4]
@@ -34,12 +39,12 @@ pub struct Options {
     /// floor, ceil, rceil or even
     #[arg(long)]
     scale_rule: Option<ScaleRule>,
-    /// The type that is cast or quantized, or that is written by dequantize and matmul [default: f32 for cast, else bf16]
+    /// The type that is cast or quantized, or that is written by dequantize, matmul and attention [default: f32 for cast, else bf16]
     #[arg(long)]
     dtype: Option<DType>,
-    /// The product's shape; the other kernels take an N×K tensor
-    #[arg(long, value_name = "MxNxK", default_value = "4096x4096x4096")]
-    shape: Shape,
+    /// The product's shape. Attention takes M queries, N cached tokens and heads of size K, and the other kernels an N×K tensor [default: 4096x4096x4096, or 1x4096x128 for attention]
+    #[arg(long, value_name = "MxNxK")]
+    shape: Option<Shape>,
     /// Makes no difference here: with no device there are no self-checks to skip
     #[arg(long)]
     unproven: bool,
@@ -69,7 +74,10 @@ impl FromStr for Shape {
 pub fn run(options: &Options) -> Result {
     let device = Device::offline(options.target)
         .with_tuning(Tuning { unproven: options.unproven, ..Tuning::default() });
-    let Shape([m, n, k]) = options.shape;
+    let Shape([m, n, k]) = options.shape.unwrap_or(Shape(match options.kernel {
+        Kernel::Attention => [1, 4096, 128],
+        _ => [4096; 3],
+    }));
     let default = in_native_fp8(options.scheme, Some(options.target));
     let element = options.element.unwrap_or(default.element());
     let scheme = || {
@@ -99,6 +107,11 @@ pub fn run(options: &Options) -> Result {
         Kernel::Cast => drop(device.zeros(dtype, [n, k])?.cast(element)?),
         Kernel::Quantize => drop(device.zeros(dtype, [n, k])?.quantize(scheme()?)?),
         Kernel::Dequantize => drop(quantized(n, scheme()?)?.dequantize(dtype)?),
+        Kernel::Attention => {
+            let cache = device.allocate(&Spec::quantized(scheme()?, [1, KV_HEADS, n, k])?)?;
+            let queries = device.zeros(dtype, [1, HEADS, m, k])?;
+            Attention::new(&queries, &cache, &cache).causal().run()?;
+        }
         Kernel::Matmul => {
             let weights = quantized(n, scheme()?)?;
             let default = fp8_partner(weights.scheme())
@@ -120,7 +133,7 @@ pub fn run(options: &Options) -> Result {
     let chosen = match options.part {
         Some(part) => sources.get(part.get() - 1),
         // The others prepare for it, or add up after it.
-        None => sources.iter().rfind(|source| !source.name.starts_with("sum_slices")),
+        None => sources.iter().rfind(|source| !["sum_slices", "merge_splits"].iter().any(|it| source.name.starts_with(it))),
     };
     let chosen = chosen
         .ok_or_else(|| format!("--part is past the {} kernels that this runs", sources.len()))?;
