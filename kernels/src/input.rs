@@ -1,8 +1,8 @@
 //! Reading a strided tensor of packed elements.
 
-use crate::Words;
 use crate::isa::{Target, convert::decode};
 use crate::packing::{RUN, copy, put_code, require_whole_words, word_of, words_for};
+use crate::{Words, require};
 use cubecl::prelude::*;
 use lowbit_formats::{Block, Format, Global, codec, scale::block_scale};
 
@@ -53,6 +53,14 @@ pub struct Input {
     /// The chip.
     #[cube(comptime)]
     pub target: Target,
+}
+
+/// What [`Input::locate`] gives.
+#[derive(CubeType)]
+pub struct Located {
+    row: usize,
+    col: usize,
+    word: usize,
 }
 
 #[cube]
@@ -139,6 +147,27 @@ impl Input {
                 put_code(&mut words, i, format.bits(), select(col + i < self.cols, code, 0u32));
             }
             words
+        }
+    }
+
+    /// The place of a run, for [`Input::load_past`] to count from.
+    pub fn locate(&self, row: usize, col: usize) -> Located {
+        Located { row, col, word: word_of(self.index(row, col), comptime![self.format]) }
+    }
+
+    /// The packed codes of the run that starts `cols` columns past a place, and lies in its row.
+    /// Being comptime, that distance becomes part of the instruction.
+    pub fn load_past(&self, place: &Located, #[comptime] cols: usize) -> Array<u32> {
+        let format = comptime![self.format];
+        require(
+            cols % RUN == 0,
+            comptime![format!("`load_past` goes by whole runs, not {cols} columns")],
+        );
+        if comptime![self.aligned] {
+            let (past, count) = comptime![(words_for(cols, format), words_for(RUN, format))];
+            self.words.read_past(place.word, past, count)
+        } else {
+            self.load_packed(place.row, place.col + cols, RUN)
         }
     }
 

@@ -227,6 +227,7 @@ impl Words {
     fn write_vectors<T: Int, N: Size>(
         &mut self,
         first: usize,
+        #[comptime] past: usize,
         words: &Array<u32>,
         #[comptime] count: usize,
     ) {
@@ -245,7 +246,7 @@ impl Words {
                     vector.insert(lane, T::cast_from(words[i * width.words + lane]));
                 }
             }
-            vectors[first / width.words + i] = vector;
+            vectors[first / width.words + (past / width.words + i)] = vector;
         }
     }
 
@@ -278,6 +279,17 @@ impl Words {
 
     /// Writes `count` words from `first` on. Both are multiples of the width.
     pub fn write(&mut self, first: usize, words: &Array<u32>, #[comptime] count: usize) {
+        self.write_past(first, 0usize, words, count);
+    }
+
+    /// [`Words::write`] from `first + past`, where `past` is a multiple of the width.
+    pub fn write_past(
+        &mut self,
+        first: usize,
+        #[comptime] past: usize,
+        words: &Array<u32>,
+        #[comptime] count: usize,
+    ) {
         let width = comptime![self.width.words];
         require(
             comptime![count % width == 0],
@@ -289,12 +301,12 @@ impl Words {
         require_items(words.len(), count, "Words::write");
         let element = comptime![(self.width.paired, self.width.lanes())];
         match element {
-            (false, 4) => self.write_vectors::<u32, Const<4>>(first, words, count),
-            (false, 2) => self.write_vectors::<u32, Const<2>>(first, words, count),
-            (false, _) => self.write_vectors::<u32, Const<1>>(first, words, count),
-            (true, 4) => self.write_vectors::<u64, Const<4>>(first, words, count),
-            (true, 2) => self.write_vectors::<u64, Const<2>>(first, words, count),
-            (true, _) => self.write_vectors::<u64, Const<1>>(first, words, count),
+            (false, 4) => self.write_vectors::<u32, Const<4>>(first, past, words, count),
+            (false, 2) => self.write_vectors::<u32, Const<2>>(first, past, words, count),
+            (false, _) => self.write_vectors::<u32, Const<1>>(first, past, words, count),
+            (true, 4) => self.write_vectors::<u64, Const<4>>(first, past, words, count),
+            (true, 2) => self.write_vectors::<u64, Const<2>>(first, past, words, count),
+            (true, _) => self.write_vectors::<u64, Const<1>>(first, past, words, count),
         }
     }
 

@@ -3,7 +3,8 @@
 use crate::Result;
 use crate::output::print;
 use lowbit::{
-    Attention, DType, Device, Matmul, Operand, Quantized, ScaleRule, Scheme, Spec, Target, Tensor, Tuning,
+    Attention, DType, Device, Matmul, Operand, Quantized, ScaleRule, Scheme, Spec, Target, Tensor,
+    Tuning,
 };
 use lowbit_conformance::compare::{Activations, fp8_partner, in_native_fp8};
 use std::str::FromStr;
@@ -133,7 +134,9 @@ pub fn run(options: &Options) -> Result {
     let chosen = match options.part {
         Some(part) => sources.get(part.get() - 1),
         // The others prepare for it, or add up after it.
-        None => sources.iter().rfind(|source| !["sum_slices", "merge_splits"].iter().any(|it| source.name.starts_with(it))),
+        None => sources.iter().rfind(|source| {
+            !["sum_slices", "merge_splits"].iter().any(|it| source.name.starts_with(it))
+        }),
     };
     let chosen = chosen
         .ok_or_else(|| format!("--part is past the {} kernels that this runs", sources.len()))?;

@@ -135,7 +135,7 @@ fn decode_pair(
         let decoded = native::unary::<u32, Vector<f32, Const<2>>>(text, words[pair / per_word]);
         (decoded.extract(0usize), decoded.extract(1usize))
     } else {
-        let halves = widen_pair(code_at(words, pair, 2 * bits), format);
+        let halves = widen_pair(words, pair, format);
         (
             native::unary::<u32, f32>(comptime![ptx::decode_half(0)], halves),
             native::unary::<u32, f32>(comptime![ptx::decode_half(1)], halves),
@@ -143,11 +143,14 @@ fn decode_pair(
     }
 }
 
-/// Two codes as two f16 values, by NVIDIA's instruction.
+/// Pair number `pair` of some codes as two f16 values, by NVIDIA's instruction.
 #[cube]
-fn widen_pair(codes: u32, #[comptime] format: Format) -> u32 {
+fn widen_pair(words: &Array<u32>, #[comptime] pair: usize, #[comptime] format: Format) -> u32 {
+    let codes = code_at(words, pair, 2 * format.bits());
     if format.bits() == 16 {
         codes
+    } else if format.bits() == 8 && pair % 2 == 1 {
+        native::unary::<u32, u32>(comptime![ptx::widen_top_pair(format)], words[pair / 2])
     } else {
         let spread =
             if format.bits() == 6 { (codes & 0x3F) | ((codes << 2) & 0x3F00) } else { codes };
@@ -167,7 +170,7 @@ pub fn widen_to_f16(
         let mut halves = Array::<u32>::new(len / 2);
         #[unroll]
         for pair in 0..len / 2 {
-            halves[pair] = widen_pair(code_at(words, pair, 2 * format.bits()), format);
+            halves[pair] = widen_pair(words, pair, format);
         }
         halves
     } else {

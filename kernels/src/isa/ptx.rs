@@ -75,6 +75,16 @@ pub(super) fn widen_pair(format: Format) -> String {
     expression(PtxType::B32, &body, &[PtxType::B32])
 }
 
+/// The pair of FP8 codes in a word's top half as two f16 values. The instruction can read either half.
+pub(super) fn widen_top_pair(format: Format) -> String {
+    let body = format!(
+        "{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, %1; cvt.rn{}{} %0, h1; }}",
+        PtxType::F16x2.as_ptx_str(),
+        pair_type(format),
+    );
+    expression(PtxType::B32, &body, &[PtxType::B32])
+}
+
 /// One of a word's two f16 values as an f32.
 pub(super) fn decode_half(index: usize) -> String {
     let (half, single) = (PtxType::F16, PtxType::F32.as_ptx_str());
@@ -99,9 +109,10 @@ pub(super) fn exp2() -> String {
     expression(PtxType::F32, &body, &[PtxType::F32])
 }
 
-/// The top halves of two words, the first's in the low bits.
-pub(super) fn top_halves() -> String {
-    let body = format!("prmt{} %0, %1, %2, 0x7632;", PtxType::B32.as_ptx_str());
+/// The low halves (0) or the top halves (1) of two words, the first's in the low bits.
+pub(super) fn halves(half: usize) -> String {
+    let body =
+        format!("prmt{} %0, %1, %2, {};", PtxType::B32.as_ptx_str(), ["0x5410", "0x7632"][half]);
     expression(PtxType::B32, &body, &[PtxType::B32; 2])
 }
 

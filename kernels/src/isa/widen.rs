@@ -8,14 +8,22 @@ use lowbit_formats::Format;
 use lowbit_formats::codec::{INFINITY, MAGNITUDE};
 use lowbit_formats::exact::{Floats, multiply};
 
-/// The top halves of two f32 values, the first in the low bits.
+/// The low halves (0) or the top halves (1) of two words, the first's in the low bits.
 #[cube]
-fn top_halves(first: u32, second: u32, #[comptime] target: Target) -> u32 {
+pub fn halves(first: u32, second: u32, #[comptime] half: usize, #[comptime] target: Target) -> u32 {
     if comptime![target.is_native() && target.vendor == Language::Cuda] {
-        native::binary::<u32, u32>(comptime![ptx::top_halves()], first, second)
+        native::binary::<u32, u32>(comptime![ptx::halves(half)], first, second)
+    } else if half == 0 {
+        (first & 0xFFFF) | (second << 16)
     } else {
         (first >> 16) | (second & 0xFFFF_0000)
     }
+}
+
+/// The top halves of two f32 values, the first in the low bits.
+#[cube]
+fn top_halves(first: u32, second: u32, #[comptime] target: Target) -> u32 {
+    halves(first, second, 1usize, target)
 }
 
 /// NVIDIA's product of two pairs of bf16, for results that are exact. It keeps subnormals.

@@ -1,9 +1,10 @@
 //! Bringing a tile of a view to shared memory.
 
 use super::registers::{Index, check_units};
-use super::staged::{Scaling, Staged, Storage};
+use super::shares::{Share, Shares};
+use super::staged::{Offset, Scaling, Staged, Storage};
 use super::tiling::{SIDE, TileShape};
-use crate::isa::widen::{take_bf16, widen_to_bf16};
+use crate::isa::widen::{halves, take_bf16, widen_to_bf16};
 use crate::packing::{RUN, copy, part, words_for};
 use crate::view::{AnyView, AnyViewExpand, ViewType};
 use crate::{Scales, require};
@@ -12,31 +13,6 @@ use lowbit_formats::Format;
 
 /// A row that no view has. It is read as zeros, and writes to it are dropped.
 pub const NO_ROW: usize = u32::MAX as usize;
-
-impl TileShape {
-    /// The adjacent rows that a unit loads a run of. Transposing pairs them up, to fill words.
-    const fn rows_together(self) -> usize {
-        if self.transposed { 2 } else { 1 }
-    }
-
-    /// Each *share* is one run of those rows.
-    fn shares(self) -> usize {
-        self.rows / self.rows_together() * (self.cols / RUN)
-    }
-
-    fn unit_shares(self) -> usize {
-        self.shares().div_ceil(self.tiling.units()).max(1)
-    }
-
-    /// The runs that each unit loads.
-    fn loads(self) -> usize {
-        self.unit_shares() * self.rows_together()
-    }
-
-    fn is_valid(self) -> bool {
-        [self.rows, self.cols].iter().all(|&side| side > 0 && side.is_multiple_of(SIDE))
-    }
-}
 
 /// A tile on its way from a view to shared memory.
 ///
@@ -50,32 +26,15 @@ pub struct Loader {
     scale_words: Array<u32>,
     scale_shifts: Array<u32>,
     #[cube(comptime)]
-    shape: TileShape,
+    shares: Shares,
     #[cube(comptime)]
     kind: ViewType,
 }
 
-/// Where one of a unit's runs lies in the tile.
-#[derive(CubeType)]
-struct Load {
-    row: usize,
-    run: usize,
-    /// False for the spare loads of a tile that does not divide between the units.
-    exists: bool,
-}
-
-#[cube]
-fn load_place(#[comptime] load: usize, #[comptime] shape: TileShape) -> Load {
-    let (together, units) = (shape.rows_together(), shape.tiling.units());
-    let share = UNIT_POS as usize + load / together * units;
-    let exists = (share < shape.shares()) | ((load / together + 1) * units <= shape.shares());
-    // Adjacent units take what is adjacent in shared memory.
-    if shape.transposed {
-        let pairs = comptime![(shape.rows / 2).max(1)];
-        Load { row: share % pairs * 2 + load % 2, run: share / pairs, exists }
-    } else {
-        let runs = comptime![(shape.cols / RUN).max(1)];
-        Load { row: share / runs, run: share % runs, exists }
+impl Storage {
+    /// The run of a row whose scale also serves its run number `j`.
+    fn scale_run(self, shares: Shares, j: usize) -> usize {
+        if self.scaling == Scaling::ByRow { 0 } else { j - j % shares.runs_together }
     }
 }
 
@@ -85,7 +44,7 @@ impl Loader {
     pub fn new(view: &AnyView, #[comptime] shape: TileShape) -> Loader {
         let kind = comptime![view.kind];
         require(
-            shape.is_valid(),
+            comptime![[shape.rows, shape.cols].iter().all(|&it| it > 0 && it % SIDE == 0)],
             comptime![format!(
                 "a staged tile's sides are multiples of {SIDE}, not {} by {}",
                 shape.rows, shape.cols
@@ -97,41 +56,70 @@ impl Loader {
             comptime!["a tiling in f16 stages only plain f16 views".to_owned()],
         );
         check_units(shape.tiling);
+        let shares = comptime![Shares::new(shape, kind)];
+        let runs = shares.rows() * shares.runs();
         Loader {
-            codes: Array::<u32>::new(comptime![shape.loads() * words_for(RUN, kind.format)]),
-            scale_words: Array::<u32>::new(shape.loads()),
-            scale_shifts: Array::<u32>::new(shape.loads()),
-            shape,
+            codes: Array::<u32>::new(comptime![runs * words_for(RUN, kind.format)]),
+            scale_words: Array::<u32>::new(runs),
+            scale_shifts: Array::<u32>::new(runs),
+            shares,
             kind,
         }
     }
 
     /// Starts loading tile `(i, j)`, counted in tiles. What lies outside the view is zero.
     pub fn fetch(&mut self, view: &AnyView, i: usize, j: usize) {
-        let rows = comptime![self.shape.rows];
+        let rows = comptime![self.shares.shape.rows];
         self.fetch_rows(view, j, |row| i * rows + row);
     }
 
+    /// Starts loading this unit's row number `i` from a row of the view.
     #[allow(dead_code, reason = "only its expansion is called")]
-    fn fetch_run(&mut self, view: &AnyView, #[comptime] load: usize, row: usize, j: usize) {
-        let (shape, kind) = comptime![(self.shape, self.kind)];
+    fn fetch_row(&mut self, view: &AnyView, #[comptime] i: usize, row: usize, j: usize) {
+        let (shares, kind) = comptime![(self.shares, self.kind)];
+        let storage = comptime![Storage::new(shares.shape, kind)];
+        let count = comptime![words_for(RUN, kind.format)];
+        let share = Share::new(shares);
+        let col = j * shares.shape.cols + share.col;
+        // Code 0 is a finite scale in every format, so absent values stay zero.
+        #[unroll]
+        for run in i * shares.runs()..(i + 1) * shares.runs() {
+            copy::<u32>(&Array::<u32>::new(count), 0usize, &mut self.codes, run * count, count);
+            self.scale_words[run] = 0u32;
+        }
         require(comptime![view.kind == kind], comptime![ANOTHER_VIEW.to_owned()]);
-        let place = load_place(load, shape);
-        let col = j * shape.cols + place.run * RUN;
-        let present = place.exists && view.contains(row, col);
-        let count = comptime![words_for(RUN, view.kind.format).min(words_for(RUN, kind.format))];
-        let codes = view.codes.load_packed_if(present, row, col, RUN);
-        copy::<u32>(&codes, 0usize, &mut self.codes, load * count, count);
-        #[comptime]
-        match &view.scales {
-            ComptimeOption::Some(scales) => {
-                // Code 0 is a finite scale in every format, so absent values stay zero.
-                self.scale_words[load] = 0u32;
-                if present {
-                    let (word, shift) = scales.fetch(row, col);
-                    self.scale_words[load] = word;
-                    self.scale_shifts[load] = shift;
+        if comptime![view.kind == kind] {
+            if share.has_row(i) && row < view.rows {
+                let first = view.codes.locate(row, col);
+                #[unroll]
+                for run in 0..shares.runs() {
+                    let (slot, past) = (i * shares.runs() + run, shares.past(run));
+                    if share.has_run(run) && col + past < view.cols {
+                        let codes = view.codes.load_past(&first, past);
+                        copy::<u32>(&codes, 0usize, &mut self.codes, slot * count, count);
+                        if storage.scale_run(shares, run) == run {
+                            self.fetch_scale(&view.scales, slot, row, col + past);
+                        }
+                    }
                 }
+            }
+        }
+    }
+
+    #[allow(dead_code, reason = "only its expansion is called")]
+    fn fetch_scale(
+        &mut self,
+        scales: &ComptimeOption<Scales>,
+        #[comptime] slot: usize,
+        row: usize,
+        col: usize,
+    ) {
+        #[comptime]
+        match scales {
+            ComptimeOption::Some(scales) => {
+                let (word, shift) = scales.fetch(row, col);
+                self.scale_words[slot] = word;
+                self.scale_shifts[slot] = shift;
             }
             ComptimeOption::None => {}
         }
@@ -140,27 +128,40 @@ impl Loader {
     /// Decodes what was last fetched from `view` into shared memory. Each place in a kernel that
     /// calls this has memory of its own, which its next call there overwrites.
     pub fn stage(&self, view: &AnyView) -> Staged {
-        let (shape, kind) = comptime![(self.shape, self.kind)];
+        let (shares, kind) = comptime![(self.shares, self.kind)];
         require(comptime![view.kind == kind], comptime![ANOTHER_VIEW.to_owned()]);
-        let storage = comptime![Storage::new(shape, kind)];
+        let storage = comptime![Storage::new(shares.shape, kind)];
         let mut staged = Staged::new(storage);
-        let count = storage.words(RUN);
+        let share = Share::new(shares);
+        let first = if shares.shape.transposed {
+            staged.locate(share.col, share.row)
+        } else {
+            staged.locate(share.row, share.col)
+        };
         // Other waves may still be reading the tile that was here before.
         sync_cube();
         #[unroll]
-        for share in 0..shape.unit_shares() {
-            let load = share * shape.rows_together();
-            let place = load_place(load, shape);
-            if place.exists {
-                let first = self.decode(view, load, &mut staged);
-                if shape.transposed {
-                    let second = self.decode(view, load + 1, &mut staged);
-                    write_transposed(&mut staged, &first, &second, &place);
-                } else {
-                    #[unroll]
-                    for term in 0..storage.terms {
-                        let words = part::<u32>(&first, term * count, count);
-                        staged.write(term, place.row, place.run * count, &words, count);
+        for i in range_stepped(0usize, shares.rows(), shares.rows_together()) {
+            #[unroll]
+            for run in 0..shares.runs() {
+                if share.has_row(i) && share.has_run(run) {
+                    let (below, past) = (shares.below(i), shares.past(run));
+                    let words = self.decode(view, &share, i, run, &mut staged);
+                    if shares.shape.transposed {
+                        let next_row = self.decode(view, &share, i + 1, run, &mut staged);
+                        write_transposed(&mut staged, first, past, below, &words, &next_row);
+                    } else {
+                        let count = storage.words(RUN);
+                        #[unroll]
+                        for term in 0..storage.terms {
+                            let offset = comptime![Offset { term, row: below, col: past }];
+                            staged.write(
+                                first,
+                                offset,
+                                &part::<u32>(&words, term * count, count),
+                                RUN,
+                            );
+                        }
                     }
                 }
             }
@@ -169,18 +170,26 @@ impl Loader {
         staged
     }
 
-    /// A run as it is staged, term after term. This also stores its row's factor.
-    fn decode(&self, view: &AnyView, #[comptime] load: usize, staged: &mut Staged) -> Array<u32> {
-        let (storage, format) = comptime![(staged.storage, self.kind.format)];
+    /// A run of this unit's row number `i` as it is staged, term after term. The row's first run also
+    /// stores its factor.
+    fn decode(
+        &self,
+        view: &AnyView,
+        share: &Share,
+        #[comptime] i: usize,
+        #[comptime] run: usize,
+        staged: &mut Staged,
+    ) -> Array<u32> {
+        let (storage, shares, format) = comptime![(staged.storage, self.shares, self.kind.format)];
         let (target, count) = (storage.shape.tiling.target, storage.words(RUN));
         let coded = comptime![words_for(RUN, format)];
-        let codes = part::<u32>(&self.codes, load * coded, coded);
-        let stored = self.scale_words[load] >> self.scale_shifts[load];
+        let codes = part::<u32>(&self.codes, (i * shares.runs() + run) * coded, coded);
+        let slot = i * shares.runs() + storage.scale_run(shares, run);
+        let stored = self.scale_words[slot] >> self.scale_shifts[slot];
         let (scale, factor) = split_scale(&view.scales, stored, storage.scaling);
-        if storage.has_factors() {
-            let place = load_place(load, storage.shape);
-            if place.run == 0 {
-                staged.factors.set(place.row, factor.to_bits());
+        if storage.has_factors() && run == 0 {
+            if share.col == 0 {
+                staged.factors.set(share.row(i), factor.to_bits());
             }
         }
 
@@ -240,26 +249,30 @@ fn split_scale(
     }
 }
 
-/// Writes a run of two adjacent rows as two adjacent columns.
+/// Writes a run of two adjacent rows as two adjacent columns, from `top` and `col` past `first` on.
 #[cube]
-fn write_transposed(staged: &mut Staged, first: &Array<u32>, second: &Array<u32>, place: &Load) {
+fn write_transposed(
+    staged: &mut Staged,
+    first: usize,
+    #[comptime] top: usize,
+    #[comptime] col: usize,
+    upper: &Array<u32>,
+    lower: &Array<u32>,
+) {
     let storage = comptime![staged.storage];
-    let (count, pair) = (storage.words(RUN), storage.words(2usize));
     #[unroll]
     for term in 0..storage.terms {
         #[unroll]
         for i in 0..RUN {
-            let mut words = Array::<u32>::new(pair);
-            let word = term * count + storage.words(i);
-            if pair == 2 {
-                words[0] = first[word];
-                words[1] = second[word];
-            } else if i % 2 == 0 {
-                words[0] = (first[word] & 0xFFFF) | (second[word] << 16);
+            let mut pair = Array::<u32>::new(storage.words(2usize));
+            let word = storage.words(term * RUN + i);
+            if comptime![storage.format == Format::F32] {
+                pair[0] = upper[word];
+                pair[1] = lower[word];
             } else {
-                words[0] = (first[word] >> 16) | (second[word] & 0xFFFF_0000);
+                pair[0] = halves(upper[word], lower[word], i % 2, storage.shape.tiling.target);
             }
-            staged.write(term, place.run * RUN + i, place.row / 2 * pair, &words, pair);
+            staged.write(first, comptime![Offset { term, row: top + i, col }], &pair, 2usize);
         }
     }
 }
@@ -282,9 +295,10 @@ impl LoaderExpand {
         j: Index,
         row_of: impl Fn(&Scope, Index) -> Index,
     ) {
-        for load in 0..self.shape.loads() {
-            let row = row_of(scope, load_place::expand(scope, load, self.shape).row);
-            self.__expand_fetch_run_method(scope, view, load, row, j);
+        let share = Share::__expand_new(scope, self.shares);
+        for i in 0..self.shares.rows() {
+            let row = row_of(scope, share.__expand_row_method(scope, i));
+            self.__expand_fetch_row_method(scope, view, i, row, j);
         }
     }
 }

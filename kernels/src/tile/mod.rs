@@ -10,6 +10,7 @@
 mod loader;
 mod product;
 mod registers;
+mod shares;
 mod staged;
 mod store;
 mod tiling;

@@ -1,8 +1,8 @@
 //! Products of tiles, on the chip's matrix instruction or on f32 arithmetic.
 
 use super::registers::Tile;
-use super::staged::{Staged, Storage};
-use super::tiling::{PLAIN_STEP, TileShape, Tiling, lane, lane_col, unit_row};
+use super::staged::{Offset, Staged, Storage};
+use super::tiling::{PLAIN_STEP, TileShape, Tiling, first_col, lane, unit_row};
 use crate::isa::convert::{Range, encode};
 use crate::isa::mma::{lane_row, multiply_by_rows};
 use crate::isa::widen::take_bf16;
@@ -97,16 +97,19 @@ fn add_unscaled(sums: &mut Tile, a: &Staged, b: &Staged) {
     } else if tiling.has_instruction() {
         let (chunk, rows) = (tiling.chunk(depth), tiling.unit_rows());
         let count = chunk / 2;
+        let place = a.locate(unit_row(0usize, tiling), first_col(lane(tiling), depth, tiling));
+        let right = locate_right(b);
         #[unroll]
-        for step in 0..tiling.unit_cols(depth) / chunk {
-            let col = lane_col(lane(tiling), step * chunk, depth, tiling);
+        for first in range_stepped(0usize, tiling.unit_cols(depth), chunk) {
+            let col = tiling.col_distance(first, depth);
             let mut words = Array::<u32>::new(left.terms * rows * count);
             #[unroll]
             for i in 0..left.terms * rows {
-                let read = a.read(i / rows, unit_row(i % rows, tiling), col, chunk);
-                copy::<u32>(&read, 0usize, &mut words, i * count, count);
+                let offset =
+                    comptime![Offset { term: i / rows, row: i % rows * tiling.row_stride(), col }];
+                copy::<u32>(&a.read(place, offset, chunk), 0usize, &mut words, i * count, count);
             }
-            add_chunk(sums, &words, left.terms, b, col);
+            add_chunk(sums, &words, left.terms, b, right, col);
         }
     } else {
         for col in range_stepped(0usize, depth, PLAIN_STEP) {
@@ -118,15 +121,17 @@ fn add_unscaled(sums: &mut Tile, a: &Staged, b: &Staged) {
 #[cube]
 fn add_plain_step(sums: &mut Tile, a: &Staged, b: &Staged, col: usize) {
     let (tiling, cols) = comptime![(sums.tiling, sums.cols)];
+    let (a_place, b_place) =
+        (a.locate(unit_row(0usize, tiling), col), b.locate(sums.col(0usize), col));
     let mut left = Array::<f32>::new(tiling.unit_rows() * PLAIN_STEP);
     #[unroll]
     for i in 0..tiling.unit_rows() {
-        let values = a.values(unit_row(i, tiling), col, PLAIN_STEP);
+        let values = a.values(a_place, i * tiling.row_stride(), 0usize, PLAIN_STEP);
         copy::<f32>(&values, 0usize, &mut left, i * PLAIN_STEP, PLAIN_STEP);
     }
     #[unroll]
     for j in 0..tiling.unit_cols(cols) {
-        let right = b.values(sums.col(j), col, PLAIN_STEP);
+        let right = b.values(b_place, tiling.col_distance(j, cols), 0usize, PLAIN_STEP);
         #[unroll]
         for i in 0..tiling.unit_rows() {
             let mut sum = sums.get(i, j);
@@ -148,6 +153,7 @@ fn add_from_registers(sums: &mut Tile, a: &Tile, b: &Staged, #[comptime] precisi
         let format = comptime![b.storage.format];
         let terms = comptime![(precision.mantissa_bits + 1).div_ceil(format.mantissa_bits + 1)];
         let (terms, count) = (terms as usize, chunk / 2);
+        let right = locate_right(b);
         #[unroll]
         for step in 0..tiling.unit_cols(depth) / chunk {
             let mut words = Array::<u32>::new(terms * rows * count);
@@ -161,12 +167,13 @@ fn add_from_registers(sums: &mut Tile, a: &Tile, b: &Staged, #[comptime] precisi
                     copy::<u32>(&pairs, 0usize, &mut words, (term * rows + i) * count, count);
                 }
             }
-            add_chunk(sums, &words, terms, b, a.col(step * chunk));
+            add_chunk(sums, &words, terms, b, right, tiling.col_distance(step * chunk, depth));
         }
     } else {
         // Each unit needs whole rows of A, which other units hold parts of.
         let mut staged =
             Staged::new(comptime![Storage::of_tile(tiling.shape(tiling.rows(), depth))]);
+        let place = staged.locate(unit_row(0usize, tiling), a.col(0usize));
         sync_cube();
         #[unroll]
         for i in 0..rows {
@@ -174,7 +181,8 @@ fn add_from_registers(sums: &mut Tile, a: &Tile, b: &Staged, #[comptime] precisi
             for j in 0..tiling.unit_cols(depth) {
                 let mut word = Array::<u32>::new(1usize);
                 word[0] = a.get(i, j).to_bits();
-                staged.write(0usize, unit_row(i, tiling), a.col(j), &word, 1usize);
+                let (row, col) = (i * tiling.row_stride(), tiling.col_distance(j, depth));
+                staged.write(place, comptime![Offset { term: 0, row, col }], &word, 1usize);
             }
         }
         sync_cube();
@@ -202,10 +210,28 @@ fn take_term(
     }
 }
 
-/// Adds the products over one chunk for each lane, which starts at column `col`. `left` holds this
-/// lane's chunk as `[term][row][word]`.
+/// Where this lane starts to read a right operand. It feeds the instruction the row whose results
+/// then go to the lane that holds that column of a tile.
 #[cube]
-fn add_chunk(sums: &mut Tile, left: &Array<u32>, #[comptime] terms: usize, b: &Staged, col: usize) {
+fn locate_right(b: &Staged) -> usize {
+    let shape = comptime![b.storage.shape];
+    let (tiling, mma) = (shape.tiling, shape.tiling.mma());
+    let across = mma.sums() / mma.band_rows();
+    let row = first_col(lane_row(mma) / across, shape.height(), tiling) + lane_row(mma) % across;
+    b.locate(row, first_col(lane(tiling), shape.depth(), tiling))
+}
+
+/// Adds the products over one chunk for each lane, which lies `col` columns past `place` in B.
+/// `left` holds this lane's chunk of A as `[term][row][word]`.
+#[cube]
+fn add_chunk(
+    sums: &mut Tile,
+    left: &Array<u32>,
+    #[comptime] terms: usize,
+    b: &Staged,
+    place: usize,
+    #[comptime] col: usize,
+) {
     let (tiling, cols, right) = comptime![(sums.tiling, sums.cols, b.storage)];
     let mma = tiling.mma();
     let (chunk, rows) = (tiling.chunk(right.shape.depth()), tiling.unit_rows());
@@ -214,11 +240,10 @@ fn add_chunk(sums: &mut Tile, left: &Array<u32>, #[comptime] terms: usize, b: &S
     let (count, registers) = (chunk / 2, mma.row_registers());
     #[unroll]
     for first in range_stepped(0usize, tiling.unit_cols(cols), across) {
-        // A lane feeds the row of B whose results go to the lane that holds that column.
-        let row = lane_col(lane_row(mma) / across, lane_row(mma) % across + first, cols, tiling);
+        let row = tiling.col_distance(first, cols);
         #[unroll]
-        for right_term in 0..right.terms {
-            let words = b.read(right_term, row, col, chunk);
+        for term in 0..right.terms {
+            let words = b.read(place, comptime![Offset { term, row, col }], chunk);
             #[unroll]
             for word in range_stepped(0usize, count, registers) {
                 #[unroll]

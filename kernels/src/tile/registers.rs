@@ -1,6 +1,6 @@
 //! A tile of f32 values in registers, and arithmetic on it.
 
-use super::tiling::{SIDE, Tiling, lane, lane_col, unit_row};
+use super::tiling::{SIDE, Tiling, first_col, lane, unit_row};
 use crate::isa::team::{Fold, reduce_strided};
 use crate::require;
 use crate::requirement::require_cube_of;
@@ -97,7 +97,7 @@ impl Tile {
     /// The tile's column that is this unit's column number `j`.
     pub(super) fn col(&self, #[comptime] j: usize) -> usize {
         let (tiling, cols) = comptime![(self.tiling, self.cols)];
-        lane_col(lane(tiling), j, cols, tiling)
+        first_col(lane(tiling), cols, tiling) + tiling.col_distance(j, cols)
     }
 }
 

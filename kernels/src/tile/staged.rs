@@ -2,7 +2,7 @@
 
 use super::registers::Tile;
 use super::tiling::{TileShape, unit_row};
-use crate::packing::copy;
+use crate::packing::{copy, part};
 use crate::view::{ScaleType, ViewType};
 use crate::{Words, require};
 use cubecl::prelude::*;
@@ -39,7 +39,30 @@ pub(super) struct Storage {
     scattered: bool,
 }
 
+/// A comptime distance in a staged operand, which becomes part of an instruction.
+///
+/// Its column shares no set bit with the column that it is counted from, or else that one starts a
+/// panel. So the two never carry into another panel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Offset {
+    pub term: usize,
+    pub row: usize,
+    pub col: usize,
+}
+
+/// The word that holds a row and column of the first term. This also runs at compile time.
+#[cube]
+fn word_at(row: usize, col: usize, #[comptime] storage: Storage) -> usize {
+    let (panel, per_word) = (storage.panel_words(), 32 / storage.format.bits() as usize);
+    col / (per_word * panel) * storage.panel_stride() + row * panel + col / per_word % panel
+}
+
 impl Storage {
+    /// The words from a place to `cols` columns past an offset from it.
+    fn distance(self, offset: Offset, cols: usize) -> usize {
+        offset.term * self.term_stride() + word_at(offset.row, offset.col + cols, self)
+    }
+
     pub fn new(shape: TileShape, kind: ViewType) -> Self {
         let scaling = match kind.scales {
             None => Scaling::None,
@@ -149,15 +172,17 @@ impl Staged {
         self.check_left();
         let mut tile = Tile::zeros(shape.depth(), tiling);
         let chunk = tiling.chunk(shape.depth());
+        let start = self.locate(unit_row(0usize, tiling), tile.col(0usize));
         #[unroll]
         for i in 0..tiling.unit_rows() {
-            let row = unit_row(i, tiling);
             #[unroll]
             for first in range_stepped(0usize, tiling.unit_cols(shape.depth()), chunk) {
-                let values = self.values(row, tile.col(first), chunk);
+                let past = tiling.col_distance(first, shape.depth());
+                let values = self.values(start, i * tiling.row_stride(), past, chunk);
                 #[unroll]
                 for j in 0..chunk {
-                    let view_row = if shape.transposed { tile.col(first + j) } else { row };
+                    let view_row =
+                        if shape.transposed { tile.col(first + j) } else { unit_row(i, tiling) };
                     tile.set(i, first + j, values[j] * self.factor(view_row));
                 }
             }
@@ -175,40 +200,33 @@ impl Staged {
         );
     }
 
-    fn place(&self, #[comptime] term: usize, row: usize, word: usize) -> usize {
-        let storage = comptime![self.storage];
-        let panel = storage.panel_words();
-        word / panel * storage.panel_stride()
-            + row * panel
-            + word % panel
-            + term * storage.term_stride()
+    /// The place of a row and column, which reads and writes count from.
+    pub(super) fn locate(&self, row: usize, col: usize) -> usize {
+        word_at(row, col, comptime![self.storage])
     }
 
-    /// Writes `count` words of one term of a row, from a multiple of `count` on.
+    /// Writes `len` values as they are stored.
     pub(super) fn write(
         &mut self,
-        #[comptime] term: usize,
-        row: usize,
-        word: usize,
+        place: usize,
+        #[comptime] offset: Offset,
         words: &Array<u32>,
-        #[comptime] count: usize,
+        #[comptime] len: usize,
     ) {
-        let access = comptime![self.storage.access()];
+        let storage = comptime![self.storage];
+        let (count, access) = (storage.words(len), storage.access());
         #[unroll]
-        for i in 0..count / access {
-            let mut piece = Array::<u32>::new(access);
-            copy::<u32>(words, i * access, &mut piece, 0usize, access);
-            let place = self.place(term, row, word + i * access);
-            self.words.write(place, &piece, access);
+        for word in range_stepped(0usize, count, access) {
+            let past = storage.distance(offset, word * len / count);
+            self.words.write_past(place, past, &part::<u32>(words, word, access), access);
         }
     }
 
-    /// One term of `len` values of a row, from a multiple of `len` on, as they are stored.
+    /// Reads `len` values as they are stored.
     pub(super) fn read(
         &self,
-        #[comptime] term: usize,
-        row: usize,
-        col: usize,
+        place: usize,
+        #[comptime] offset: Offset,
         #[comptime] len: usize,
     ) -> Array<u32> {
         let storage = comptime![self.storage];
@@ -216,22 +234,28 @@ impl Staged {
         let piece = count.min(storage.lane_words());
         let mut words = Array::<u32>::new(count);
         #[unroll]
-        for i in 0..count / piece {
-            let word = col / len * count + i * piece;
-            let read = self.words.read(self.place(term, row, word), piece);
-            copy::<u32>(&read, 0usize, &mut words, i * piece, piece);
+        for word in range_stepped(0usize, count, piece) {
+            let read =
+                self.words.read_past(place, storage.distance(offset, word * len / count), piece);
+            copy::<u32>(&read, 0usize, &mut words, word, piece);
         }
         words
     }
 
-    /// The same values as f32, without their factor.
-    pub(super) fn values(&self, row: usize, col: usize, #[comptime] len: usize) -> Array<f32> {
+    /// Reads `len` values as f32, without their factor, from `row` rows and `col` columns past a place.
+    pub(super) fn values(
+        &self,
+        place: usize,
+        #[comptime] row: usize,
+        #[comptime] col: usize,
+        #[comptime] len: usize,
+    ) -> Array<f32> {
         let storage = comptime![self.storage];
         let (format, target) = (storage.format, storage.shape.tiling.target);
         let mut values = Array::<f32>::new(len);
         #[unroll]
         for term in 0..storage.terms {
-            let words = self.read(term, row, col, len);
+            let words = self.read(place, comptime![Offset { term, row, col }], len);
             let decoded = crate::isa::convert::decode(&words, len, format, target);
             #[unroll]
             for i in 0..len {

@@ -148,6 +148,12 @@ impl Tiling {
         (cols / self.lanes()).max(1)
     }
 
+    /// How far a unit's column number `j` lies past its first, in a tile `cols` wide.
+    pub(super) fn col_distance(self, j: usize, cols: usize) -> usize {
+        let chunk = self.chunk(cols);
+        j / chunk * (chunk * self.lanes()) + j % chunk
+    }
+
     /// The distance between a unit's rows.
     pub(super) fn row_stride(self) -> usize {
         self.mma.map_or(self.rows / self.unit_rows(), Mma::strip)
@@ -202,18 +208,8 @@ pub(super) fn unit_row(#[comptime] i: usize, #[comptime] tiling: Tiling) -> usiz
     first + i * tiling.row_stride()
 }
 
-/// The column of a tile `cols` wide that is column number `j` of the lane `lane`.
+/// The first column that a lane holds of a tile `cols` wide.
 #[cube]
-pub(super) fn lane_col(
-    lane: usize,
-    j: usize,
-    #[comptime] cols: usize,
-    #[comptime] tiling: Tiling,
-) -> usize {
-    let chunk = tiling.chunk(cols);
-    if cols == 1 {
-        0usize.runtime()
-    } else {
-        lane * chunk + (j / chunk * (chunk * tiling.lanes()) + j % chunk)
-    }
+pub(super) fn first_col(lane: usize, #[comptime] cols: usize, #[comptime] tiling: Tiling) -> usize {
+    if cols == 1 { 0usize.runtime() } else { lane * tiling.chunk(cols) }
 }
