@@ -11,6 +11,7 @@ mod float_decode;
 pub mod mma;
 mod mma_model;
 mod native;
+pub mod occupancy;
 mod ptx;
 mod target;
 pub mod team;

@@ -3,6 +3,7 @@
 
 use super::problem::{MASKED, NO_MAXIMUM, Problem, Work};
 use crate::isa::arithmetic::exp2;
+use crate::isa::occupancy::allow_all_registers;
 use crate::isa::team::{Fold, reduce};
 use crate::tile::{self, Loader, NO_ROW, Tile, TileShape, Tiling};
 use crate::view::{AnyView, AnyViewMut, ViewType};
@@ -49,6 +50,7 @@ pub fn tiled_attention(
 ) {
     let (tiling, kind) = comptime![(plan.tiling, problem.kind)];
     let (shapes, target) = (plan.shapes(kind.head_size), tiling.target());
+    allow_all_registers(target);
     let work = problem.work(tiling.rows(), plan.keys);
     let mut queries = Loader::new(q, comptime![shapes[0]]);
     let mut keys = Loader::new(k, comptime![shapes[1]]);

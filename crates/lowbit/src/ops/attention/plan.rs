@@ -18,8 +18,8 @@ const FEWEST_KEYS: usize = 64;
 const MAX_PARTS: usize = 1 << 14;
 /// Kernels add to a token's number in 32 bits.
 const MAX_CAPACITY: usize = 1 << 31;
-/// The units that a multiprocessor holds of these kernels, which take about 160 registers each.
-const RESIDENT_UNITS: usize = 384;
+/// The units that a multiprocessor holds of these kernels, which take about 200 registers each.
+const RESIDENT_UNITS: usize = 256;
 /// The registers that a unit may spend on a tile whose loads are in flight.
 const WORDS_IN_FLIGHT: usize = 32;
 
@@ -71,7 +71,8 @@ impl Kernel {
             (false, _) => 16,
         };
         let tallest = problem.lines().next_power_of_two().clamp(16, tallest);
-        let widest = kinds[K].format.bits().max(kinds[V].format.bits()) as usize;
+        // Narrower codes come with scales, and take more registers to decode.
+        let widest = kinds[K].format.bits().max(kinds[V].format.bits()).max(8) as usize;
         let shapes = [64, 32, 16].into_iter().filter(|&rows| rows <= tallest);
         let mut plans = shapes.flat_map(|rows| [64, 32, 16].map(|keys| (rows, keys))).filter_map(
             |(rows, keys)| {
