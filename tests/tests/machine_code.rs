@@ -284,12 +284,20 @@ fn attention_uses_each_chips_matrix_instruction() {
 fn attention_never_spills() {
     let mut spilling = Vec::new();
     for target in [Target::SM_90A, Target::SM_75, Target::GFX942, Target::GFX1201] {
-        for (cache, head_size) in
-            [("fp8-row", 128), ("fp8-tensor", 256), ("mxfp4", 128), ("nvfp4", 256), ("bf16", 128), ("mxfp8", 96)]
-        {
+        for (cache, head_size) in [
+            ("fp8-row", 128),
+            ("fp8-tensor", 256),
+            ("mxfp4", 128),
+            ("nvfp4", 256),
+            ("bf16", 128),
+            ("mxfp8", 96),
+        ] {
             for queries in [1, 512] {
                 match std::panic::catch_unwind(|| attention(target, cache, queries, head_size)) {
-                    Ok(code) => println!("{target} {cache} {head_size} {queries}: {} registers", code.registers),
+                    Ok(code) => println!(
+                        "{target} {cache} {head_size} {queries}: {} registers",
+                        code.registers
+                    ),
                     Err(_) => spilling.push((target.name(), cache, head_size, queries)),
                 }
             }
