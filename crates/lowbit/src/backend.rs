@@ -143,8 +143,12 @@ impl Device {
     }
 
     pub(crate) fn shares_memory_with(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.backend, &other.backend)
-            || self.info().memory_id == other.info().memory_id
+        // A GPU speaks for itself, whatever the backend around it says.
+        fn memory(device: &Device) -> (bool, &str) {
+            let gpu = device.backend.gpu();
+            (gpu.is_some(), &gpu.map_or(device.info(), |gpu| &gpu.info).memory_id)
+        }
+        Arc::ptr_eq(&self.backend, &other.backend) || memory(self) == memory(other)
     }
 
     /// Refuses an operand's device if it is not this one.

@@ -3,7 +3,7 @@
 //! CubeCL reports nothing when a launch or an allocation fails. It marks the buffers that were to be
 //! written, and a read of one gives the cause. So a sync has to ask about each new buffer.
 
-use super::Gpu;
+use super::{Gpu, GpuMemory};
 use crate::error::{Error, Result};
 use crate::memory::{Allocation, Buffer};
 use cubecl::server::Handle;
@@ -18,7 +18,7 @@ pub(super) struct Unread(Mutex<Vec<(ThreadId, Weak<Allocation>)>>);
 impl Gpu {
     /// A buffer that the next sync will ask about.
     pub(super) fn buffer(&self, handle: Option<Handle>, size: usize) -> Buffer {
-        let buffer = Buffer::new(handle, size);
+        let buffer = Buffer::new(GpuMemory(handle), size);
         self.watch(&buffer);
         buffer
     }
@@ -42,7 +42,7 @@ impl Gpu {
         // Another thread's buffers stay on the list, so that its own sync reports them too.
         self.unread.0.lock().unwrap_or_else(PoisonError::into_inner).retain(|(thread, buffer)| {
             let Some(buffer) = buffer.upgrade() else { return false };
-            handles.extend(buffer.memory::<Option<Handle>>().cloned().flatten());
+            handles.extend(buffer.memory::<GpuMemory>().and_then(|it| it.0.clone()));
             buffer.watched.store(*thread != own, Ordering::Relaxed);
             *thread != own
         });

@@ -2,7 +2,7 @@
 
 use crate::backend::Device;
 use crate::error::{Error, Result};
-use crate::gpu::{Gpu, KernelSource, Runtime, TestSettings, Tuning, handle};
+use crate::gpu::{Gpu, GpuMemory, KernelSource, Runtime, TestSettings, Tuning, handle};
 use crate::memory::Buffer;
 use crate::tensor::{Layout, Tensor};
 use cubecl::prelude::Client;
@@ -88,7 +88,12 @@ impl Device {
                 "wrapped memory must start on 16 bytes and be whole words, not {size} bytes"
             )));
         }
-        Tensor::new(self.clone(), Buffer::new(Some(handle), size), dtype.unpacked(), layout)
+        Tensor::new(
+            self.clone(),
+            Buffer::new(GpuMemory(Some(handle)), size),
+            dtype.unpacked(),
+            layout,
+        )
     }
 }
 

@@ -21,6 +21,7 @@ pub(crate) use spec::Types;
 
 use crate::backend::Device;
 use crate::error::{Error, Result, shape_error};
+use crate::gpu::GpuMemory;
 use crate::memory::Buffer;
 use lowbit_formats::{DType, Format};
 use std::{borrow::Cow, fmt, ops::Range};
@@ -75,6 +76,10 @@ impl Tensor {
         dtype: DType,
         layout: Layout,
     ) -> Result<Self> {
+        if device.backend().gpu().is_some() && buffer.memory::<GpuMemory>().is_none() {
+            let message = "its backend gave memory that is not its GPU's".into();
+            return Err(Error::Device { device: device.to_string(), message });
+        }
         let needed = packed_size(layout.padded_end(), dtype);
         if needed > buffer.size() {
             let (shape, strides, size) = (layout.shape(), layout.strides(), buffer.size());

@@ -207,19 +207,14 @@ impl Op for AttentionOp {
     fn plan(&self, inputs: &[Spec], _: &[Spec], device: &Device) -> Result<AttentionPlan> {
         let problem = Problem::new(self, inputs)?;
         let proven = |gpu| self_check::proven(self, &problem, inputs, &gpu);
-        let schedule = device.launcher().ok().map(proven).transpose()?.flatten();
+        let schedule = device.launcher().ok().map(proven).transpose()?;
         let launches = schedule.map(|it| Launches::new(&problem, it, device)).transpose()?;
         Ok(AttentionPlan { problem, launches })
     }
 
     fn launch(&self, plan: &mut AttentionPlan, gpu: &Launcher, io: Io<Self>) -> Result<()> {
-        match &mut plan.launches {
-            Some(launches) => launches.launch(&plan.problem, gpu, io.inputs, &mut io.outputs[0]),
-            None => Err(crate::error::Error::Unsupported {
-                device: gpu.device().to_string(),
-                action: "run attention: no kernel passes its self-check".into(),
-            }),
-        }
+        let launches = plan.launches.as_mut().expect("a plan for a GPU has launches");
+        launches.launch(&plan.problem, gpu, io.inputs, &mut io.outputs[0])
     }
 
     fn host(&self, plan: &mut AttentionPlan, io: Io<Self>) -> Result<()> {

@@ -16,13 +16,13 @@ use lowbit_formats::DType;
 /// The weights are peaked, so a key in the wrong place moves some by far more.
 const TOLERANCE: f32 = 1.0 / 64.0;
 
-/// The fastest schedule that passes its self-check, if any does.
+/// The fastest schedule that passes its self-check. If none does, the host takes over.
 pub(super) fn proven(
     op: &AttentionOp,
     problem: &Problem,
     inputs: &[Spec],
     gpu: &Launcher,
-) -> Result<Option<Schedule>> {
+) -> Result<Schedule> {
     let kinds = view_types(inputs)?;
     for kernel in gpu.gpu.targets().flat_map(|target| Kernel::candidates(problem, kinds, target)) {
         let schedule = Schedule::new(problem, inputs, kernel, gpu)?;
@@ -34,10 +34,10 @@ pub(super) fn proven(
         let describe = || format!("{} over {}", schedule.path(), inputs[K].dtype());
         let trial = |device: &Device| trial(op, problem, inputs, schedule, device);
         if problem.heads == 0 || gpu.gpu.passes(check, describe, trial)? {
-            return Ok(Some(schedule));
+            return Ok(schedule);
         }
     }
-    Ok(None)
+    Err(gpu.gpu.untrusted())
 }
 
 /// Inputs on the host with the caller's types: one sequence of a few steps, of which the last is ragged.

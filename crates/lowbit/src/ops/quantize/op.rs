@@ -7,6 +7,7 @@ use crate::error::{Error, Result, shape_error};
 use crate::runtime::{Io, Launcher, Op, Runs};
 use crate::tensor::{Layout, Operand, Spec, check_signed, row_alignment};
 use lowbit_formats::{Block, DType, Scheme};
+use smallvec::{SmallVec, smallvec};
 
 /// Where a quantization's scales come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -75,9 +76,12 @@ impl QuantizeOp {
     }
 
     /// The layout of the input for each way that it is quantized.
-    pub(super) fn ways(&self, input: &Layout) -> Result<Vec<Layout>> {
-        let transposed = self.both_ways.then(|| input.transposed()).transpose()?;
-        Ok(std::iter::once(input.clone()).chain(transposed).collect())
+    pub(super) fn ways(&self, input: &Layout) -> Result<SmallVec<[Layout; 2]>> {
+        let mut ways: SmallVec<_> = smallvec![input.clone()];
+        if self.both_ways {
+            ways.push(input.transposed()?);
+        }
+        Ok(ways)
     }
 
     pub(super) fn validate(&self, inputs: &[Spec]) -> Result<()> {
