@@ -52,6 +52,6 @@ fn the_host_takes_over_a_write_into_rows_and_leaves_the_others_alone() -> Result
     verdicts.lock().values_mut().for_each(|verdict| *verdict = Some("planted".into()));
     prepare()?.run(&[(&row).into()], &mut [cache.rows_mut(2..3)?])?;
     assert_eq!(cache.to_bytes()?, [[0x40; 8], [0x38; 8], [0x40; 8]].concat());
-    assert_eq!((verdicts.lock().len(), device.fallbacks().len()), (1, 1));
+    assert_eq!(device.fallbacks(), ["planted"]);
     Ok(())
 }
