@@ -51,6 +51,11 @@ fn on_newer_lavapipe(body: impl FnOnce(Device)) {
 }
 
 #[test]
+fn every_device_attends_natively() {
+    conform_natively(&["attention/"]);
+}
+
+#[test]
 fn a_driver_that_flushes_subnormals_gives_the_same_bytes() {
     on_newer_lavapipe(|device| {
         // A product is plain float arithmetic, so it shows whether this driver really flushes.
@@ -66,6 +71,7 @@ fn a_driver_that_flushes_subnormals_gives_the_same_bytes() {
         let casts = ["every code of", "midpoints", "every bf16", "every e8m0", "cast/stochastic"];
         conform(&device, &casts);
         conform(&device, &["fault/", "quantize/", "matmul/every code", "matmul/one row"]);
+        conform(&device, &["decode f16 and e5m2", "prompt gives NaN"]);
     });
 }
 
@@ -93,6 +99,7 @@ fn reductions_conform_with_webgpus_subgroups() {
         assert_eq!(shuffles(&as_gpu(&plain)), Ok([false; 2]));
         assert_eq!(shuffles(&as_gpu(&forced)), Ok([true; 2]));
         conform(&as_gpu(&forced), &["quantize/fp8-row a", "quantize/nvfp4 a", "matmul/one row"]);
+        conform(&as_gpu(&forced), &["decode mxfp4", "prompt FNUZ"]);
         conform(&forced, &["quantize/fp8-block a"]);
     });
 }
@@ -105,7 +112,8 @@ fn the_kernels_of_a_webgpu_gpu_conform_within_the_default_limits() {
         ["matmul/every code", "matmul/bf16 by", "matmul/fp8-", "matmul/mxfp", "matmul/nvfp4"];
     let shapes = ["matmul/one row", "ragged and empty", "groups of", "alpha", "views 0", "limit/"];
     let others = ["fault/", "quantize/fp8-block a", "quantize/fp8-row a", "quantize/nvfp4 a"];
-    conform_model(Target::WGSL, &[&operands[..], &shapes, &others].concat());
+    let attention = ["decode nvfp4", "prompt mxfp4"];
+    conform_model(Target::WGSL, &[&operands[..], &shapes, &others, &attention].concat());
 }
 
 #[test]

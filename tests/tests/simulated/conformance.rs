@@ -118,6 +118,16 @@ fn gfx1201_conforms() {
 }
 
 #[test]
+fn attention_conforms_on_hopper() {
+    conforms(Target::SM_90A, &["decode mxfp4", "prompt FNUZ"], &["tiled attention: mma.sync"]);
+}
+
+#[test]
+fn attention_conforms_on_mi300() {
+    conforms(Target::GFX942, &["decode FNUZ", "prompt mxfp4"], &["tiled attention: mfma"]);
+}
+
+#[test]
 fn the_data_centres_blackwell_takes_adas_kernels() {
     on("sm_100", |device| {
         assert_eq!(device.info().target.map(Target::name), Some("sm_89"));

@@ -115,3 +115,20 @@ fn a_wrong_shuffle_gives_way_to_shared_memory() {
         gives_way(&Layer::new(device, 1, DType::BF16, Scheme::MXFP4)?, "streamed", "wrong answers")
     });
 }
+
+/// The f16 instruction reads bf16 operands as other numbers.
+#[test]
+fn attention_and_tiles_give_way_when_the_matrix_instruction_is_wrong() {
+    let settings = planted("f32.bf16.bf16.f32", "f32.f16.f16.f32");
+    finding_on("sm_89", settings, "", |device| {
+        let values: Vec<f32> = (0..40 * 32).map(|i| (i / 32 % 4) as f32).collect();
+        let (q, v) =
+            (device.zeros(DType::F32, [1, 1, 1, 32])?, device.tensor(&values, [1, 1, 40, 32])?);
+        let attention = lowbit::Attention::new(&q, &v, &v);
+        assert_eq!(attention.run()?.to_vec::<f32>()?, [1.5; 32]);
+        assert_eq!(attention.path()?.kernel, "streamed");
+        assert_eq!(device.launcher()?.tiling(16, &[])?.instruction(), None);
+        assert_eq!(device.fallbacks().len(), 2);
+        Ok(())
+    });
+}

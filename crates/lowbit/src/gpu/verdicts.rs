@@ -3,12 +3,17 @@
 use std::any::TypeId;
 use std::collections::HashMap;
 use std::hash::Hash;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use xxhash_rust::xxh3::Xxh3Default;
 
 /// Each check that has run, by [`Verdicts::digest`] of its key, and why it failed if it did.
 #[derive(Default)]
-pub(crate) struct Verdicts(Mutex<HashMap<u128, Option<String>>>);
+pub(crate) struct Verdicts {
+    checks: Mutex<HashMap<u128, Option<String>>>,
+    /// A bit for each type whose casts have passed both ways. Each view of a launch asks for this.
+    pub sound_conversions: AtomicU32,
+}
 
 impl Verdicts {
     /// Keys of any type share the table. No two will ever have the same 128 bits.
@@ -19,6 +24,6 @@ impl Verdicts {
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, HashMap<u128, Option<String>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.checks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

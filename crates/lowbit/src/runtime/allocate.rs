@@ -102,9 +102,12 @@ impl Device {
         Ok(Quantized::assemble(scheme, codes, self.scratch(scales)?, global).into())
     }
 
-    /// A plain tensor that holds nothing in particular. Its last row has its whole pitch, and there
+    /// A plain tensor that holds nothing in particular, for a plan to keep. Its last row has its whole pitch, and there
     /// is room for a kernel's last piece to be whole.
-    pub(crate) fn scratch(&self, spec: &Spec) -> Result<Tensor> {
+    ///
+    /// # Errors
+    /// If the device has no room for it.
+    pub fn scratch(&self, spec: &Spec) -> Result<Tensor> {
         let (dtype, layout) = (spec.dtype(), spec.layout());
         let spans = layout.shape().iter().zip(layout.strides()).map(|(size, stride)| size * stride);
         let values =

@@ -28,11 +28,10 @@ impl Launches {
         let pages = problem.page_table.map_or(0, |_| problem.capacity / problem.page_size);
         let rows =
             (problem.batch * problem.heads * problem.queries).saturating_mul(schedule.parts());
-        let packed = || device.zeros(DType::U32, [problem.batch, HEADER_WORDS + pages]);
-        let partials = || {
-            let spec = Spec::new(DType::F32, [rows, problem.head_size + PARTIAL_EXTRA_COLS])?;
-            device.allocate(&spec)?.into_tensor()
-        };
+        let packed =
+            || device.scratch(&Spec::new(DType::U32, [problem.batch, HEADER_WORDS + pages])?);
+        let cols = problem.head_size + PARTIAL_EXTRA_COLS;
+        let partials = || device.scratch(&Spec::new(DType::F32, [rows, cols])?);
         Ok(Self {
             schedule,
             packed: schedule.packs.then(packed).transpose()?,

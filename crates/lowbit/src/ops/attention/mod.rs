@@ -213,7 +213,7 @@ impl Op for AttentionOp {
     }
 
     fn launch(&self, plan: &mut AttentionPlan, gpu: &Launcher, io: Io<Self>) -> Result<()> {
-        let launches = plan.launches.as_mut().expect("a plan for a GPU has launches");
+        let launches = plan.launches.as_mut().expect("only the host's plan has no launches");
         launches.launch(&plan.problem, gpu, io.inputs, &mut io.outputs[0])
     }
 

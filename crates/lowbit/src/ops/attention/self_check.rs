@@ -5,18 +5,16 @@ use super::plan::{Kernel, Schedule, view_types};
 use super::problem::{K, Problem, Q, V};
 use super::{AttentionMask, AttentionOp};
 use crate::backend::Device;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::runtime::Launcher;
-use crate::runtime::self_check::Finding;
-use crate::runtime::self_check::samples::{random, tensor};
 use crate::tensor::{Operand, Spec, Value};
-use lowbit_formats::DType;
+use lowbit_formats::{DType, random::random_bits};
 
 /// Values lie within 1 of zero, and rounding the weights and the result moves one by 2^-7 at most.
 /// The weights are peaked, so a key in the wrong place moves some by far more.
 const TOLERANCE: f32 = 1.0 / 64.0;
 
-/// The fastest schedule that passes its self-check. If none does, the host takes over.
+/// The fastest schedule that passes its self-check.
 pub(super) fn proven(
     op: &AttentionOp,
     problem: &Problem,
@@ -24,20 +22,18 @@ pub(super) fn proven(
     gpu: &Launcher,
 ) -> Result<Schedule> {
     let kinds = view_types(inputs)?;
-    for kernel in gpu.gpu.targets().flat_map(|target| Kernel::candidates(problem, kinds, target)) {
+    for kernel in gpu.targets().flat_map(|target| Kernel::candidates(problem, kinds, target)) {
         let schedule = Schedule::new(problem, inputs, kernel, gpu)?;
-        let check = || {
-            let options = [op.has_lengths, op.has_query_lengths, schedule.packs];
-            let schemes = [K, V].map(|index| inputs[index].scheme());
-            (kernel, kinds, schemes, schedule.problem_type(problem), problem.output, options)
-        };
+        let options = [op.has_lengths, op.has_query_lengths, schedule.packs];
+        let schemes = [K, V].map(|index| inputs[index].scheme());
+        let key = (kernel, kinds, schemes, schedule.problem_type(problem), problem.output, options);
         let describe = || format!("{} over {}", schedule.path(), inputs[K].dtype());
         let trial = |device: &Device| trial(op, problem, inputs, schedule, device);
-        if problem.heads == 0 || gpu.gpu.passes(check, describe, trial)? {
+        if problem.heads == 0 || gpu.self_check(key, describe, trial)? {
             return Ok(schedule);
         }
     }
-    Err(gpu.gpu.untrusted())
+    Err(Error::SelfCheck { device: gpu.device().to_string() })
 }
 
 /// Inputs on the host with the caller's types: one sequence of a few steps, of which the last is ragged.
@@ -49,10 +45,12 @@ fn sample(op: &AttentionOp, like: &Problem, inputs: &[Spec], kernel: Kernel) -> 
         None => (1, tokens + 1),
     };
     let values = |index: usize, shape: [usize; 4]| -> Result<Value> {
-        let value = |place| (random(index as u32, place) % 5) as f32 / 2.0 - 1.0;
+        let value = |place| (random_bits(place as u32, index as u32, 0) % 5) as f32 / 2.0 - 1.0;
+        let values: Vec<_> = (0..shape.iter().product::<usize>()).map(value).collect();
+        let values = host.tensor(&values, shape)?;
         Ok(match inputs[index].scheme() {
-            Some(scheme) => tensor(DType::F32, &shape, value)?.quantize(scheme)?.into(),
-            None => tensor(inputs[index].dtype(), &shape, value)?.into(),
+            Some(scheme) => values.quantize(scheme)?.into(),
+            None => values.cast(inputs[index].dtype())?.into(),
         })
     };
     let cache = [pages, 1, page_size, size];
@@ -75,7 +73,7 @@ fn trial(
     inputs: &[Spec],
     schedule: Schedule,
     device: &Device,
-) -> Result<Finding> {
+) -> Result<bool> {
     let (host, gpu, kernel) = (Device::host(), device.launcher()?, schedule.kernel);
     let scale = Some(8.0 / (like.head_size as f32).sqrt());
     let op = AttentionOp { mask: AttentionMask::Window(3 * kernel.step() - 3), scale, ..*op };
@@ -83,7 +81,7 @@ fn trial(
     let operands: Vec<Operand> = sample.iter().map(Operand::from).collect();
     let expected = host.run(op, &operands)?.remove(0).into_tensor()?;
 
-    let copies = operands.iter().map(|it| it.mirrored(device)).collect::<Result<Vec<_>>>()?;
+    let copies = sample.iter().map(|it| it.to_device(device)).collect::<Result<Vec<_>>>()?;
     let specs: Vec<_> = copies.iter().map(Value::spec).collect();
     let problem = Problem::new(&op, &specs)?;
     let tiles = Schedule::new(&problem, &specs, kernel, &gpu)?.tiles;
@@ -98,7 +96,7 @@ fn trial(
     )?;
 
     let [actual, expected] =
-        [actual.mirrored(&host)?, expected].map(|it| it.cast(DType::F32)?.to_vec::<f32>());
+        [actual.to_device(&host)?, expected].map(|it| it.cast(DType::F32)?.to_vec::<f32>());
     let close = |(actual, expected): (f32, f32)| (actual - expected).abs() <= TOLERANCE;
-    Ok(if actual?.into_iter().zip(expected?).all(close) { Finding::Right } else { Finding::Wrong })
+    Ok(actual?.into_iter().zip(expected?).all(close))
 }

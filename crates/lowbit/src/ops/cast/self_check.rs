@@ -12,6 +12,7 @@ use crate::runtime::{Launcher, Runs};
 use crate::tensor::{Layout, Operand, Spec, Tensor, Types, packed_size};
 use lowbit_formats::{DType, Format};
 use lowbit_kernels::isa::Target;
+use std::sync::atomic::Ordering;
 
 /// All that a cast's kernel is compiled for.
 #[derive(Hash)]
@@ -91,14 +92,21 @@ impl Gpu {
             let kernel = |target| Kernel::new(request, conversion, true, target);
             Ok(self.proven_cast(input, conversion, true, kernel)?.plan.target == self.target)
         };
-        let sound = |&format: &Format| {
-            format == Format::F32
-                || passes(DType::F32, format.into()) == Ok(true)
-                    && passes(format.into(), DType::F32) == Ok(true)
-        };
         let software = self.target.without_conversions();
-        let unchecked = self.verdicts.is_none() || software == self.target;
-        if unchecked || formats.iter().all(sound) { self.target } else { software }
+        let checks = software != self.target && !self.tuning.unproven;
+        let Some(verdicts) = self.verdicts.as_ref().filter(|_| checks) else { return self.target };
+        let sound = |&format: &Format| {
+            let dtype = DType::from(format);
+            let bit = 1 << dtype as u32;
+            let sound = verdicts.sound_conversions.load(Ordering::Relaxed) & bit != 0
+                || dtype == DType::F32
+                || passes(DType::F32, dtype) == Ok(true) && passes(dtype, DType::F32) == Ok(true);
+            if sound {
+                verdicts.sound_conversions.fetch_or(bit, Ordering::Relaxed);
+            }
+            sound
+        };
+        if formats.iter().all(sound) { self.target } else { software }
     }
 }
 

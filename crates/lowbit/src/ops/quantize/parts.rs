@@ -2,7 +2,7 @@
 
 use crate::backend::Device;
 use crate::error::{Error, Result};
-use crate::tensor::{Quantized, Scaling, Spec, Tensor, check_float};
+use crate::tensor::{Quantized, Scaling, Spec, Tensor, Value, check_float};
 use lowbit_formats::{Block, Scheme};
 
 /// Checks that scales fit `scheme` on values of this shape.
@@ -93,5 +93,18 @@ impl Quantized {
         let codes = self.codes.to_device_async(device).await?;
         let scales = self.scales().to_device_async(device).await?;
         Self::from_parts(self.scheme, &codes, &scales, global.as_ref())
+    }
+}
+
+impl Value {
+    /// The same values on another device, by way of the host.
+    ///
+    /// # Errors
+    /// As [`Tensor::to_device`].
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        match self {
+            Self::Tensor(tensor) => tensor.to_device(device).map(Self::from),
+            Self::Quantized(quantized) => quantized.to_device(device).map(Self::from),
+        }
     }
 }

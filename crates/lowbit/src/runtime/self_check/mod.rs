@@ -6,6 +6,7 @@
 
 pub(crate) mod samples;
 
+use super::Launcher;
 use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, Verdicts};
@@ -130,5 +131,32 @@ impl Gpu {
     pub(crate) fn fallbacks(&self) -> Vec<String> {
         let failures = |verdicts: &Verdicts| verdicts.lock().values().flatten().cloned().collect();
         self.verdicts.as_deref().map(failures).unwrap_or_default()
+    }
+}
+
+impl Launcher<'_> {
+    /// The targets that a kernel can be built for, fastest first: the chip's own, then the same with
+    /// software conversions, and then with no plane operations either.
+    pub fn targets(&self) -> impl Iterator<Item = Target> {
+        self.gpu.targets()
+    }
+
+    /// Whether a kernel passes its self-check. `trial` runs the kernel on known inputs, on the device
+    /// that it is given, and says whether the results are right.
+    ///
+    /// It runs once for each `key`, which should be all that the kernel is compiled for, and only on
+    /// a device that [has self-checks](Device::fallbacks). A failure is listed there under `name`.
+    ///
+    /// # Errors
+    /// Those of `trial`, after which the check is tried again. A kernel that cannot be compiled or
+    /// launched is no error: it fails the check.
+    pub fn self_check<K: Hash + 'static>(
+        &self,
+        key: K,
+        name: impl FnOnce() -> String,
+        trial: impl FnOnce(&Device) -> Result<bool>,
+    ) -> Result<bool> {
+        let finding = |right| if right { Finding::Right } else { Finding::Wrong };
+        self.gpu.passes(|| key, name, |device| trial(device).map(finding))
     }
 }
