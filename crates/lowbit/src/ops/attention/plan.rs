@@ -99,15 +99,11 @@ impl Kernel {
         // The lines are dealt out evenly, four at most to a cube.
         let lines = problem.lines().max(1);
         let lines = lines.div_ceil(lines.div_ceil(4));
-        let tune = |name: &str, default: usize| {
-            std::env::var(name).map_or(default, |it| it.parse().unwrap())
-        };
         let (len, units, keys) = if target.on_cpu() {
-            // A CPU pays dearly for the exchange within a team, so its units take more of each head.
-            let len = (1..=tune("LEN", 32) / RUN)
-                .map(|runs| runs * RUN)
-                .rfind(|&len| size.is_multiple_of(len));
-            (len.unwrap_or(RUN), tune("UNITS", 8), tune("KEYS", 2))
+            // On a CPU the exchange within a team costs four times the arithmetic, and spilled
+            // registers cost little. So a unit takes as much of a head as compiles quickly.
+            let len = (1..=128 / RUN).map(|runs| runs * RUN).rfind(|&len| size.is_multiple_of(len));
+            (len.unwrap_or(RUN), 8, 1)
         } else {
             (RUN, target.plane_width().max(32), 4)
         };
