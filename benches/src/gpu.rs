@@ -4,7 +4,10 @@ use crate::Result;
 use crate::burn_peer::Burn;
 use crate::measure::*;
 use burn::tensor::quantization::QuantValue;
-use lowbit::{DType, Device, DeviceKind, Matmul, Quantized, Scheme, Tensor};
+use lowbit::{
+    DType, Device, DeviceKind, Hadamard, Matmul, Quantize, Quantized, ScatterRows, Scheme, Tensor,
+};
+use std::cell::RefCell;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -190,6 +193,56 @@ impl Bench {
                 Some(0.9),
             );
         }
+        for (scheme, size) in [(Scheme::FP8_ROW, 128), (Scheme::MXFP4, 32), (Scheme::NVFP4, 16)] {
+            let rotation = Hadamard::new(size).signs(1);
+            let fused = |input| Quantize::new(input, scheme).hadamard(rotation).run();
+            let (work, rotated) = (format!("quantize {scheme}, Hadamard {size}"), fused(&input)?);
+            check(same(&rotated, &fused(&self.reference)?)?, &work)?;
+            report(work, self.time(|| fused(&input))?, rotated.size_bytes(), None);
+
+            let (table, bytes) = (input.quantize(scheme)?, rotated.size_bytes());
+            report(format!("gather every row of {scheme}"), self.gather(&table)?, bytes, None);
+            if !scheme.shares_scales_between_rows() {
+                report(
+                    format!("append every row to {scheme}"),
+                    self.append(&input, &table)?,
+                    bytes,
+                    None,
+                );
+            }
+        }
         Ok(())
     }
+
+    /// The seconds to gather a table's rows, last first.
+    fn gather(&self, table: &Quantized) -> Result<f64> {
+        let rows = table.shape()[0];
+        let indices = self.device.tensor(&(0..rows as u32).rev().collect::<Vec<_>>(), [rows])?;
+        let gather = || table.gather_rows(&indices, DType::BF16);
+        let last = table.slice(0, rows - 1..rows)?.dequantize(DType::BF16)?;
+        check(gather()?.slice(0, 0..1)?.to_bytes()? == last.to_bytes()?, "the gather")?;
+        self.time(gather)
+    }
+
+    /// The seconds for a prepared scatter to write all the rows of `input`, which quantize to `expected`.
+    fn append(&self, input: &Tensor, expected: &Quantized) -> Result<f64> {
+        let shape = [&[1, 1], input.shape()].concat();
+        let (rows, lengths) =
+            (input.reshape(&shape[..])?, self.device.tensor(&[shape[2] as u32], [1])?);
+        let (cache, scatter) = (
+            Quantized::zeros(&self.device, expected.scheme(), shape)?,
+            ScatterRows::new(&rows, &lengths),
+        );
+        let state = RefCell::new((scatter.prepare(cache.spec())?, cache));
+        let seconds = self.time(|| {
+            let (prepared, cache) = &mut *state.borrow_mut();
+            prepared.run(&scatter.inputs(), &mut [cache.output()?])
+        })?;
+        check(same(&state.borrow().1, expected)?, "the append")?;
+        Ok(seconds)
+    }
+}
+
+fn same(first: &Quantized, second: &Quantized) -> Result<bool> {
+    Ok(first.dequantize(DType::F32)?.to_bytes()? == second.dequantize(DType::F32)?.to_bytes()?)
 }

@@ -13,6 +13,7 @@
     clippy::needless_range_loop
 )]
 
+pub mod hadamard;
 mod input;
 pub mod isa;
 pub mod ops;

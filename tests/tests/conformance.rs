@@ -32,7 +32,7 @@ fn conform_natively(parts: &[&str]) {
 
 #[test]
 fn every_device_converts_natively() {
-    conform_natively(&["fault/", "cast/", "quantize/", "limit/"]);
+    conform_natively(&["fault/", "cast/", "quantize/", "rows/", "hadamard/", "limit/"]);
 }
 
 /// WGSL has no kernel of its own for tall products, so a few of those cases are enough.
@@ -72,6 +72,7 @@ fn a_driver_that_flushes_subnormals_gives_the_same_bytes() {
         conform(&device, &casts);
         conform(&device, &["fault/", "quantize/", "matmul/every code", "matmul/one row"]);
         conform(&device, &["decode f16 and e5m2", "prompt gives NaN"]);
+        conform(&device, &["hadamard/blocks of 32"]);
     });
 }
 

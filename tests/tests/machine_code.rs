@@ -385,3 +385,26 @@ fn one_pass_quantize_and_dequantize_fit_an_h100s_issue_rate_at_memory_speed() {
         }
     }
 }
+
+#[test]
+fn rotating_and_scattering_spill_nothing() {
+    let target = Target::SM_90A;
+    let rotation = lowbit::Hadamard::new(128).signs(1);
+    let fused = |x: &Tensor| Quantize::new(x, Scheme::MXFP8).hadamard(rotation).run();
+    let codes = compile(target, square(DType::BF16), fused);
+    // One kernel, which exchanges runs between units and writes no rotated copy.
+    assert_eq!(codes.len(), 1);
+    expect(&codes[0], &["SHFL.BFLY", "F2FP.SATFINITE.E4M3"], "the fused rotation");
+
+    let codes = compile(
+        target,
+        |device| device.zeros(DType::BF16, [4, 8, 1, 128]),
+        |rows| {
+            let lengths = rows.device().zeros(DType::U32, [4])?;
+            let mut cache =
+                lowbit::Quantized::zeros(rows.device(), Scheme::FP8_ROW, [4, 8, 64, 128])?;
+            lowbit::ScatterRows::new(rows, &lengths).run(cache.output()?)
+        },
+    );
+    expect(codes.last().unwrap(), &["STG.E.128", "F2FP.SATFINITE.E4M3"], "the scatter");
+}

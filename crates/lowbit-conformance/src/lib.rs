@@ -99,6 +99,8 @@ pub fn cases() -> Vec<Case> {
         cases::faults::add,
         cases::cast::add,
         cases::quantize::add,
+        cases::rows::add,
+        cases::hadamard::add,
         cases::matmul::add,
         cases::tall::add,
         cases::attention::add,

@@ -28,6 +28,8 @@ mod pair;
 mod ptx;
 #[allow(missing_docs, reason = "`#[cube]` adds a module for each function")]
 pub mod random;
+#[allow(missing_docs, reason = "`#[cube]` adds a module for each function")]
+pub mod reach;
 mod scalar;
 #[allow(missing_docs, reason = "`#[cube]` adds a module for each function")]
 pub mod scale;

@@ -18,6 +18,13 @@ pub enum Block {
     },
 }
 
+impl Block {
+    /// Whether no block spans two rows.
+    pub const fn is_within_a_row(self) -> bool {
+        matches!(self, Self::Row | Self::Tile { rows: 1, .. })
+    }
+}
+
 /// How a power-of-two scale follows from a block's amax, with `emax` the element's top exponent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum ScaleRule {
@@ -232,6 +239,12 @@ impl Scheme {
             Scale::E4M3(global) => Some(global),
             _ => None,
         }
+    }
+
+    /// Whether some scale spans rows, and so cannot be chosen from one row: the blocks' own, or the
+    /// whole-tensor scale of a two-level scheme.
+    pub const fn shares_scales_between_rows(self) -> bool {
+        !self.block.is_within_a_row() || self.global().is_some()
     }
 
     /// The rule that chooses scales, if they are powers of two.

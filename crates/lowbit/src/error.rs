@@ -48,6 +48,19 @@ pub enum Error {
     /// A tensor cannot be written.
     #[error("this tensor cannot be written: {0}")]
     NotWritable(&'static str),
+    /// A cache has no room for more rows.
+    #[error("a cache with {len} of its {capacity} rows filled has no room for {added} more")]
+    Full {
+        /// The rows that it has.
+        len: usize,
+        /// The rows that were to be added.
+        added: usize,
+        /// The rows that it has room for.
+        capacity: usize,
+    },
+    /// A new value is too large for a scale that earlier rows depend on.
+    #[error("{0}")]
+    OutOfReach(String),
     /// Operands differ from what an operation was prepared for.
     #[error("{0}")]
     NotPrepared(String),

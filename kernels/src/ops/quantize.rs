@@ -52,7 +52,7 @@ impl Partials {
 #[cube(launch_unchecked, create_dummy_kernel)]
 pub fn quantize(input: &Input, output: &mut Quantizer, amax: &mut ComptimeOption<Partials>) {
     let patch = output.patch();
-    let values = patch.load(input);
+    let values = output.patches.load(&patch, input);
     output.store_padded(&patch, &values);
     Partials::store_if_wanted(amax, &patch, &values);
 }
@@ -92,7 +92,7 @@ pub fn encode_with_scales(
     #[comptime] division: Division,
 ) {
     let patch = patches.share(CUBE_POS);
-    let values = patch.load(input);
+    let values = patches.load(&patch, input);
     codes.store(&patch, &values, scales.bits(patch.row, patch.col), division);
     Partials::store_if_wanted(amax, &patch, &values);
 }
@@ -101,7 +101,7 @@ pub fn encode_with_scales(
 #[cube(launch_unchecked, create_dummy_kernel)]
 pub fn partial_amax(input: &Input, patches: &Patches, partials: &mut Partials) {
     let patch = patches.share(CUBE_POS);
-    partials.store(&patch, &patch.load(input));
+    partials.store(&patch, &patches.load(&patch, input));
 }
 
 /// What [`finish_amax()`] writes.

@@ -2,6 +2,7 @@
 
 mod output;
 mod patch;
+mod rotated;
 mod typed;
 
 pub use output::*;

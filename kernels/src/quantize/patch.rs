@@ -2,6 +2,7 @@
 //! one block, or a piece of a block that is too large for that.
 
 use crate::Input;
+use crate::hadamard::Rotation;
 use crate::isa::Target;
 use crate::isa::arithmetic::larger_magnitude;
 use crate::isa::team::{Fold, reduce};
@@ -71,6 +72,12 @@ impl PatchShape {
         self.repeat() * RUN
     }
 
+    /// The units that take adjacent runs. Eight side by side fill a GPU's cache lines, and keep a CPU's
+    /// reads in order.
+    pub(super) fn abreast(self) -> usize {
+        self.team.min(8)
+    }
+
     /// The units that share a partial maximum. On a CPU, a store costs less than a barrier.
     pub fn partial_team(self) -> usize {
         if self.target.on_cpu() { 1 } else { self.units }
@@ -128,6 +135,8 @@ pub struct Patches {
     /// The rows of each matrix. Patches do not span matrices.
     height: usize,
     count: usize,
+    /// What [`Patches::load`] rotates the values by.
+    rotation: ComptimeOption<Rotation>,
     #[cube(comptime)]
     pub shape: PatchShape,
     #[cube(comptime)]
@@ -154,6 +163,18 @@ pub struct Patch {
 
 #[cube]
 impl Patches {
+    /// [`Patch::load`], under any rotation. Every unit of the cube must call it.
+    pub fn load(&self, patch: &Patch, input: &Input) -> Array<f32> {
+        #[comptime]
+        match &self.rotation {
+            ComptimeOption::Some(rotation) => {
+                let adjoin = comptime![self.order == Order::Rows && self.shape.rows == 1];
+                patch.load_rotated(input, rotation, adjoin)
+            }
+            ComptimeOption::None => patch.load(input),
+        }
+    }
+
     /// This unit's share, if its cube has this number.
     pub fn share(&self, cube: usize) -> Patch {
         let (shape, order) = comptime![(self.shape, self.order)];
@@ -209,8 +230,7 @@ impl Patch {
     pub fn run(&self, #[comptime] i: usize) -> (bool, usize, usize) {
         let shape = comptime![self.shape];
         let lane = UNIT_POS as usize % shape.team;
-        // Eight units side by side fill a GPU's cache lines, and keep a CPU's reads in order.
-        let abreast = comptime![shape.team.min(8)];
+        let abreast = comptime![shape.abreast()];
         let slot = lane / abreast * (abreast * shape.repeat()) + lane % abreast + i * abreast;
         let down = if shape.rows == 1 { 0usize.runtime() } else { slot / shape.runs };
         (down < self.rows, self.row + down, self.col + (slot - down * shape.runs) * RUN)

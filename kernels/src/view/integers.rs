@@ -25,6 +25,16 @@ impl IntView {
     }
 }
 
+/// The integer at a row and column of a view that may be absent, or else `default`.
+#[cube]
+pub fn integer_or(view: &ComptimeOption<IntView>, row: usize, col: usize, default: usize) -> usize {
+    #[comptime]
+    match view {
+        ComptimeOption::Some(view) => view.at(row, col) as usize,
+        ComptimeOption::None => default,
+    }
+}
+
 /// A tensor of `u32` that a kernel writes.
 #[derive(CubeType, CubeLaunch)]
 pub struct IntViewMut {

@@ -1,5 +1,6 @@
 //! The f32 values that one unit holds in registers.
 
+use crate::isa::{Target, arithmetic::larger_magnitude};
 use crate::require;
 use cubecl::{prelude::*, unexpanded};
 
@@ -43,6 +44,16 @@ impl Values {
         for i in 0..len {
             self.set(i, other.get(i));
         }
+    }
+
+    /// The bits of the largest magnitude. As integers they compare as magnitudes do, NaN above all.
+    pub fn amax(&self, #[comptime] target: Target) -> u32 {
+        let mut amax = 0u32;
+        #[unroll]
+        for i in 0..comptime![self.len] {
+            amax = larger_magnitude(amax, self.get(i), target);
+        }
+        amax
     }
 
     /// The sum of the values, in order.

@@ -6,10 +6,11 @@ use crate::isa::convert::{Range, encode};
 use crate::packing::{code_at, part, word_group, word_of, words_for};
 use crate::{Scales, require};
 use cubecl::prelude::*;
-use lowbit_formats::codec::{MAGNITUDE, NAN, ONE};
-use lowbit_formats::exact::{Floats, multiply};
-use lowbit_formats::scale::{block_scale_of_code, is_divisor, scale_code};
-use lowbit_formats::{Format, Overflow, Scheme};
+use lowbit_formats::codec::ONE;
+use lowbit_formats::exact::Floats;
+use lowbit_formats::reach::{checked_quotient, checked_scale_code};
+use lowbit_formats::scale::{block_scale_of_code, is_divisor};
+use lowbit_formats::{Overflow, Scheme};
 
 /// How a kernel's writes reach memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,6 +25,8 @@ pub struct Writes {
     /// The scheme, if each write also chooses and stores its blocks' scales. Otherwise any scales
     /// stay as they are.
     pub new_scales: Option<Scheme>,
+    /// Whether several writes share a block, each with [`AnyViewMut::write_part`].
+    pub in_parts: bool,
     /// What becomes of a value that is out of reach of its format, or of a scale that stays.
     pub overflow: Overflow,
 }
@@ -55,6 +58,25 @@ impl AnyViewMut {
 
     /// Writes a run, rounding to nearest. In a quantized view it gives the bits that quantizing does.
     pub fn write(&mut self, run: &Run, values: &Values) {
+        require(comptime![!self.writes.in_parts], comptime![IN_PARTS.to_owned()]);
+        self.write_under(run, values, 0u32);
+    }
+
+    /// Writes a run that is a part of a block, so that a team can share a long one. `amax` has the
+    /// bits of the whole block's largest magnitude: see [`Values::amax`]. The block's first run stores
+    /// the scale. The view must have been made with `Writing::IN_PARTS`.
+    pub fn write_part(&mut self, run: &Run, values: &Values, amax: u32) {
+        let (len, writes) = comptime![(run.len, self.writes)];
+        let inside_a_block = comptime![self.view.kind.values_sharing_a_scale(len) == len];
+        require(
+            comptime![writes.new_scales.is_none() || writes.in_parts && inside_a_block],
+            comptime![IN_PARTS.to_owned()],
+        );
+        self.write_under(run, values, amax);
+    }
+
+    /// `amax` counts only if blocks are written in parts.
+    fn write_under(&mut self, run: &Run, values: &Values, amax: u32) {
         let (len, writes) = (comptime![run.len], comptime![self.writes]);
         let given = comptime![values.len];
         require(len == given, comptime![format!("a run of {len} is written with {given} values")]);
@@ -75,10 +97,11 @@ impl AnyViewMut {
                 #[unroll]
                 for block in 0..len / together {
                     let first = block * together;
-                    self.divide_block(&mut inside, first, together, row, col + first);
+                    self.divide_block(&mut inside, first, together, row, col + first, amax);
                 }
             }
-            let (range, target) = comptime![(writes.range(), self.view.codes.target)];
+            let (range, target) =
+                comptime![(writes.range(kind.scales.is_some()), self.view.codes.target)];
             self.store_codes(run, &encode(&inside.array, padded, kind.format, range, target));
         }
     }
@@ -91,30 +114,37 @@ impl AnyViewMut {
         #[comptime] len: usize,
         row: usize,
         col: usize,
+        known_amax: u32,
     ) {
         let (writes, target) = comptime![(self.writes, self.view.codes.target)];
-        let exists = self.view.contains(row, col);
+        let kind = comptime![self.view.kind];
+        let mut stores = self.view.contains(row, col);
         let scale = if writes.new_scales.is_some() {
             let mut amax = 0u32;
-            #[unroll]
-            for i in first..first + len {
-                amax = larger_magnitude(amax, values.get(i), target);
+            if writes.in_parts {
+                amax = known_amax;
+                let width = comptime![kind.scales.and_then(|scales| scales.width).unwrap_or(0)];
+                let within = if width == 0 { col } else { col % width };
+                stores = stores && within == 0;
+            } else {
+                #[unroll]
+                for i in first..first + len {
+                    amax = larger_magnitude(amax, values.get(i), target);
+                }
             }
-            store_scale(&mut self.view.scales, amax, exists, row, col, writes, target.floats())
+            store_scale(&mut self.view.scales, amax, stores, row, col, writes, target.floats())
         } else {
             self.view.scale(row, col).to_bits()
         };
-        // A scale that cannot divide gives zero codes, which read back as zero or NaN. But a scale
-        // that stays may be zero under a value that is not, and then that value is out of reach.
-        let flags =
-            comptime![writes.new_scales.is_none() && writes.overflow == Overflow::NonFinite];
-        let usable = is_divisor(scale);
-        let divisor = select(usable, scale, ONE);
+        // A new scale has been checked for the whole block, so its quotients need no check.
+        let overflow = comptime![writes.new_scales.map_or(writes.overflow, |_| Overflow::Saturate)];
+        let divisor = select(is_divisor(scale), scale, ONE);
         #[unroll]
         for i in first..first + len {
-            let quotient = divide(values.get(i), divisor, writes.division(), target);
-            let lost = select(((values.get(i).to_bits() & MAGNITUDE) != 0) & flags, NAN, 0u32);
-            values.set(i, f32::from_bits(select(usable, quotient.to_bits(), lost)));
+            let value = values.get(i);
+            let quotient = divide(value, divisor, writes.division(), target).to_bits();
+            let checked = checked_quotient(value.to_bits(), quotient, scale, kind.format, overflow);
+            values.set(i, f32::from_bits(checked));
         }
     }
 
@@ -142,12 +172,12 @@ impl AnyViewMut {
     }
 }
 
-/// Stores the scale of a block with this amax, if the block exists, and gives the bits of its value.
+/// Gives the bits of the scale of a block with this amax, and stores it if `stores`.
 #[cube]
 fn store_scale(
     scales: &mut ComptimeOption<Scales>,
     amax: u32,
-    exists: bool,
+    stores: bool,
     row: usize,
     col: usize,
     #[comptime] writes: Writes,
@@ -158,15 +188,8 @@ fn store_scale(
         ComptimeOption::Some(scales) => {
             let scheme = comptime![writes.new_scales.expect("the caller checked")];
             let global = scales.global_bits();
-            let mut code = scale_code(amax, global, scheme, floats);
-            if comptime![scheme.global().is_some() && writes.overflow == Overflow::NonFinite] {
-                // The whole-tensor scale was fixed before these values were known. A block that
-                // would need more than the largest block scale becomes NaN.
-                let largest = block_scale_of_code(Format::E4M3.max_code(), global, scheme, floats);
-                let reach = multiply(largest, comptime![reach(scheme).to_bits()], floats);
-                code = select(amax > reach, Format::E4M3.nan_code(), code);
-            }
-            if exists {
+            let code = checked_scale_code(amax, global, scheme, writes.overflow, floats);
+            if stores {
                 scales.set_code(row, col, code);
             }
             block_scale_of_code(code, global, scheme, floats)
@@ -175,11 +198,8 @@ fn store_scale(
     }
 }
 
-/// The largest amax, in units of the largest block scale, whose scale still rounds to that one.
-/// E4M3 rounds everything up to 464 to 448.
-pub fn reach(scheme: Scheme) -> f32 {
-    scheme.element_format().max_value() * (464.0 / 448.0)
-}
+const IN_PARTS: &str = "`write_part` takes a view that is made with `Writing::IN_PARTS` and a run \
+    that lies inside one block, and `write` takes any other view";
 
 impl Writes {
     fn rule(self, len: usize) -> String {
@@ -195,9 +215,14 @@ impl Writes {
         }
     }
 
-    fn range(self) -> Range {
-        // A block's own scale keeps its quotients finite, and a block with NaN gets zeros.
-        if self.new_scales.is_some() { Range::NoNan } else { Range::Any(self.overflow) }
+    fn range(self, quantized: bool) -> Range {
+        match self.new_scales {
+            // A block's own scale keeps its quotients finite, and a block with NaN gets zeros.
+            Some(_) => Range::NoNan,
+            // What is out of reach is NaN already.
+            None if quantized => Range::Any(Overflow::Saturate),
+            None => Range::Any(self.overflow),
+        }
     }
 
     fn division(self) -> Division {

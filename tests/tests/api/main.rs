@@ -14,6 +14,7 @@ mod own_kernels;
 mod packed;
 mod planning;
 mod ptx;
+mod rows;
 mod scalars;
 mod tensors;
 mod views;

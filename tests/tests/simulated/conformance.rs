@@ -77,6 +77,9 @@ fn the_conversions_of_sm_90a_conform() {
         " across",
         "near ties of e4m3 ",
         "limit/a row",
+        "rows/scatter to pages",
+        "hadamard/fused with mxfp8",
+        "hadamard/fused with stochastic",
     ];
     conforms(Target::SM_90A, &parts, &[]);
 }
@@ -98,6 +101,7 @@ fn gfx942_conforms() {
     let parts = [
         "fault/FNUZ",
         "midpoints of e5m2fnuz",
+        "rows/append to mxfp6",
         "fp8-row across",
         "matmul/every code",
         "tall/a long K",

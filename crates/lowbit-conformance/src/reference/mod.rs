@@ -3,10 +3,12 @@
 
 mod attention;
 mod float;
+mod hadamard;
 mod product;
 mod scheme;
 
 pub use attention::{Attended, Term, Token, attend, weight_rounding};
 pub use float::Float;
+pub use hadamard::{rotate, rotate_exactly};
 pub use product::{Product, error_bound, may_be_short};
 pub use scheme::Blocks;

@@ -3,8 +3,11 @@
 pub(crate) mod bits;
 pub(crate) mod blocks;
 pub(crate) mod dot;
+mod fill;
+pub(crate) mod hadamard;
 pub(crate) mod lanes;
 pub(crate) mod memory;
+pub(crate) mod quantizer;
 pub(crate) mod reader;
 mod rows;
 pub(crate) mod transfer;
@@ -12,6 +15,7 @@ pub(crate) mod transpose;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod widen;
 
+pub use quantizer::RowQuantizer;
 pub(crate) use rows::values_in_whole_bytes;
 pub use rows::{RowReader, RowWriter};
 

@@ -19,12 +19,12 @@ pub struct RowReader<'a> {
 
 /// Writes a plain output on the host, with any strides. Rows count as for a [`RowReader`].
 pub struct RowWriter<'a> {
-    bytes: &'a mut [u8],
-    dtype: DType,
+    pub(super) bytes: &'a mut [u8],
+    pub(super) dtype: DType,
     format: Format,
-    layout: &'a Layout,
+    pub(super) layout: &'a Layout,
     row_axes: Axes,
-    overflow: Overflow,
+    pub(super) overflow: Overflow,
 }
 
 fn not_on_host(tensor: &Tensor) -> Error {
@@ -32,7 +32,7 @@ fn not_on_host(tensor: &Tensor) -> Error {
 }
 
 /// Refuses a piece that is not inside a row, or values of the wrong kind.
-fn check_piece(
+pub(super) fn check_piece(
     (layout, dtype): (&Layout, DType),
     [row, col, len]: [usize; 3],
     floats: bool,
@@ -118,8 +118,8 @@ impl Output<'_> {
     /// The means to write it in the host body of an [`Op`](crate::Op).
     ///
     /// # Errors
-    /// If it is not on the host, or is quantized: write [`Output::codes_mut`] and
-    /// [`Output::scales_mut`] then.
+    /// If it is not on the host, or is quantized: use [`Output::quantizer`] then, or write
+    /// [`Output::codes_mut`] and [`Output::scales_mut`].
     pub fn writer(&mut self) -> Result<RowWriter<'_>> {
         if let Some(scheme) = self.scheme() {
             return Err(Error::Scales(format!("{scheme} is written as codes and scales")));

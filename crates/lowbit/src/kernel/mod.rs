@@ -16,6 +16,7 @@ pub use crate::gpu::Argument;
 pub use crate::runtime::{Grid, Launcher, Writing};
 pub use fusion::Fusion;
 pub use lowbit_formats::scale::{block_scale_of_code, scale_code};
+pub use lowbit_kernels::hadamard::{Rotation, RotationLaunch};
 pub use lowbit_kernels::isa::convert::{Range, decode, encode};
 pub use lowbit_kernels::isa::{Target, mma, team};
 pub use lowbit_kernels::packing::{RUN, word_of};

@@ -2,7 +2,11 @@
 
 pub(crate) mod attention;
 pub(crate) mod cast;
+mod exact;
+pub(crate) mod gather;
+pub(crate) mod hadamard;
 pub(crate) mod matmul;
 pub(crate) mod quantize;
+pub(crate) mod scatter;
 #[cfg(all(test, feature = "wgpu"))]
 mod tests;

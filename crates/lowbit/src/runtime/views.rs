@@ -3,7 +3,7 @@
 use super::{Access, Grid, Launcher};
 use crate::error::{Error, Result, shape_error};
 use crate::gpu::{arguments, handle};
-use crate::tensor::{Layout, Operand, Output, Scaling, Spec, Tensor};
+use crate::tensor::{Layout, Operand, Output, Scaling, Spec, Tensor, check_rows_writable};
 use cubecl::prelude::ComptimeOptionArgs;
 use lowbit_formats::{Block, DType, Format, Global, Overflow, Scheme};
 use lowbit_kernels::isa::Target;
@@ -24,6 +24,7 @@ arguments!(ReadWrite: AnyViewMutLaunch => AnyViewMut, IntViewMutLaunch => IntVie
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Writing {
     multiple: Option<usize>,
+    in_parts: bool,
     overflow: Option<Overflow>,
 }
 
@@ -31,11 +32,15 @@ impl Writing {
     /// One value at a time. Narrow values share words, so each takes two atomic operations.
     pub const BY_VALUE: Self = Self::multiples_of(1);
 
+    /// In runs of 16 values with [`AnyViewMut::write_part`], so that a team can share a block of any
+    /// length.
+    pub const IN_PARTS: Self = Self { in_parts: true, ..Self::multiples_of(RUN) };
+
     /// In runs whose lengths are multiples of `len`: 1, 2, 4, 8 or 16. Longer ones are faster. By
     /// default it is the values in 16 bytes, or 16 if that is fewer. A quantized view whose scales
     /// are written takes whole blocks, whatever this says.
     pub const fn multiples_of(len: usize) -> Self {
-        Self { multiple: Some(len), overflow: None }
+        Self { multiple: Some(len), in_parts: false, overflow: None }
     }
 
     /// Chooses what becomes of a value that is out of range. By default, plain FP8, FP6 and FP4
@@ -56,8 +61,9 @@ fn scale_width(block: Block, cols: usize) -> Option<usize> {
 
 /// The length of the blocks whose scales each write chooses. `None` if scales span rows, and so stay.
 fn written_block(scheme: Scheme, cols: usize) -> Option<usize> {
-    let within_a_row = matches!(scheme.block(), Block::Row | Block::Tile { rows: 1, .. });
-    within_a_row
+    scheme
+        .block()
+        .is_within_a_row()
         .then(|| scale_width(scheme.block(), cols).unwrap_or(cols.max(1).next_multiple_of(RUN)))
 }
 
@@ -160,7 +166,7 @@ impl<'a> Launcher<'a> {
     ///
     /// # Errors
     /// As [`Launcher::any_view`]. Also [`Error::Scales`] if one scale spans a row of over 256 values,
-    /// which takes a [`Fusion`](crate::kernel::Fusion), or if a value out of reach could only saturate.
+    /// which takes [`Writing::IN_PARTS`], or if a value out of reach could only saturate.
     pub fn any_view_mut(
         &self,
         output: &mut Output,
@@ -282,30 +288,22 @@ fn writes(output: Operand, format: Format, writing: Writing) -> Result<Writes> {
     } else {
         Overflow::NonFinite
     });
+    let in_parts = writing.in_parts && block.is_some();
     if let (Some(scheme), Some(scales)) = (scheme, output.scales()) {
-        let why = match block {
-            Some(len) if len > LONGEST_BLOCK => Some(format!(
-                "one unit writes a whole block, and its rows are longer than {LONGEST_BLOCK}: use a `Fusion`"
-            )),
-            Some(_) if scales.dtype() != scheme.scale_dtype() => {
-                Some(format!("its scales are {}, not {}", scales.dtype(), scheme.scale_dtype()))
-            }
-            None if overflow == Overflow::NonFinite && !format.has_nan() => Some(format!(
-                "{} has no NaN for a value that its scale cannot reach: ask for `Overflow::Saturate`",
-                output.dtype()
-            )),
-            _ => None,
-        };
-        if let Some(why) = why {
-            return Err(Error::Scales(format!("{scheme} cannot be written through a view: {why}")));
+        check_rows_writable(scheme, scales.dtype(), overflow)?;
+        if !in_parts && block.is_some_and(|len| len > LONGEST_BLOCK) {
+            return Err(Error::Scales(format!(
+                "{scheme} cannot be written through a view: one unit writes a whole block, and its rows are longer than {LONGEST_BLOCK}: use `Writing::IN_PARTS` or a `Fusion`"
+            )));
         }
     }
-    let multiple = block.unwrap_or(asked);
+    let multiple = block.filter(|_| !in_parts).unwrap_or(asked);
     Ok(Writes {
         multiple,
         stored_together: stored_together(output.layout(), format, multiple),
         run: run_len(scheme, cols),
         new_scales: block.and(scheme),
+        in_parts,
         overflow,
     })
 }

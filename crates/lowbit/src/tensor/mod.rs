@@ -6,6 +6,8 @@ mod layout;
 mod operand;
 mod output;
 mod quantized;
+mod quantized_views;
+mod rotation;
 mod spec;
 
 pub(crate) use blocks::BlockGrid;
@@ -15,7 +17,8 @@ pub use operand::{Operand, Value};
 pub use output::Output;
 pub(crate) use output::OutputParts;
 pub use quantized::Quantized;
-pub(crate) use quantized::{Scaling, row_alignment};
+pub(crate) use quantized::{Scaling, check_rows_writable, row_alignment};
+pub use rotation::Hadamard;
 pub use spec::Spec;
 pub(crate) use spec::Types;
 

@@ -116,7 +116,7 @@ impl<'a> Output<'a> {
             Some(_) if Some(axis) == operand.shape().len().checked_sub(1) => {
                 return Err(shape_error!("a quantized tensor is written in whole rows"));
             }
-            Some(quantized) => quantized.sliced(axis, range)?.into(),
+            Some(quantized) => quantized.slice(axis, range)?.into(),
         };
         part.parts_mut().for_each(|tensor| tensor.buffer.disown());
         let spans_tensor = |it: Scheme| it.block() == Block::Tensor || it.global().is_some();

@@ -1,10 +1,9 @@
 //! Codes together with their scales.
 
-use super::{BlockGrid, Tensor};
-use crate::error::{Result, shape_error};
-use lowbit_formats::{Block, DType, Global, Scheme};
+use super::Tensor;
+use crate::error::{Error, Result};
+use lowbit_formats::{Block, DType, Global, Overflow, Scheme};
 use lowbit_kernels::packing::{RUN, word_group};
-use std::ops::Range;
 
 /// A tensor in a [`Scheme`]: each value is a code times the scale of its block.
 #[derive(Clone, Debug)]
@@ -76,26 +75,19 @@ impl Quantized {
             + self.scales().size_bytes()
             + self.global_scale().map_or(0, Tensor::size_bytes)
     }
+}
 
-    /// A view of a range of one axis, which must cut through no tile of values that share a scale.
-    pub(crate) fn sliced(&self, axis: usize, range: Range<usize>) -> Result<Self> {
-        let codes = self.codes.slice(axis, range.clone())?;
-        let (size, from_last) = (self.shape()[axis], self.shape().len() - 1 - axis);
-        let blocks = BlockGrid::new(self.scheme.block(), self.codes.layout());
-        let step = match (self.scheme.block(), from_last) {
-            (Block::Tensor, _) | (Block::Row, 0) => return Ok(Self { codes, ..self.clone() }),
-            (_, 0) => blocks.width(),
-            (_, 1) => blocks.height(),
-            _ => 1,
-        };
-        if [range.start, range.end].iter().any(|&end| !end.is_multiple_of(step) && end != size) {
-            return Err(shape_error!(
-                "{range:?} of axis {axis} cuts through blocks of {}, which are {step} long there",
-                self.scheme
-            ));
+/// Refuses a quantized tensor whose rows cannot be written one at a time as `overflow` asks.
+pub(crate) fn check_rows_writable(scheme: Scheme, scales: DType, overflow: Overflow) -> Result<()> {
+    let why = match scheme.block().is_within_a_row() {
+        true if scales != scheme.scale_dtype() => {
+            format!("its scales are {scales}, not {}", scheme.scale_dtype())
         }
-        let scales =
-            self.scales().slice(axis, range.start.div_ceil(step)..range.end.div_ceil(step))?;
-        Ok(Self::assemble(self.scheme, codes, scales, self.global_scale().cloned()))
-    }
+        false if overflow == Overflow::NonFinite && !scheme.element_format().has_nan() => format!(
+            "{} has no NaN for a value that its scale cannot reach: ask for `Overflow::Saturate`",
+            scheme.element()
+        ),
+        _ => return Ok(()),
+    };
+    Err(Error::Scales(format!("rows of {scheme} cannot be written: {why}")))
 }

@@ -1,6 +1,6 @@
 //! What differs between the sequences of a batch: their lengths and their pages.
 
-use crate::view::{IntView, IntViewMut};
+use crate::view::{IntView, IntViewMut, integer_or};
 use crate::{Scales, scale_or_one};
 use cubecl::prelude::*;
 
@@ -33,15 +33,6 @@ pub struct Header {
     pub query_length: usize,
     pub key_scale: f32,
     pub value_scale: f32,
-}
-
-#[cube]
-fn integer_or(view: &ComptimeOption<IntView>, row: usize, col: usize, default: usize) -> usize {
-    #[comptime]
-    match view {
-        ComptimeOption::Some(view) => view.at(row, col) as usize,
-        ComptimeOption::None => default,
-    }
 }
 
 #[cube]

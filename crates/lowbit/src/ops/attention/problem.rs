@@ -148,7 +148,7 @@ fn check_signed(role: &'static str, dtype: DType) -> Result<()> {
     check_type(role, dtype, signed, "a signed float type")
 }
 
-fn check_lengths(role: &'static str, lengths: &Spec, batch: usize) -> Result<()> {
+pub(crate) fn check_lengths(role: &'static str, lengths: &Spec, batch: usize) -> Result<()> {
     check_type(role, lengths.dtype(), lengths.dtype() == DType::U32, "u32")?;
     if lengths.shape() != [batch] {
         return refuse(format!("{role} must have shape [{batch}], not {:?}", lengths.shape()));
@@ -157,7 +157,7 @@ fn check_lengths(role: &'static str, lengths: &Spec, batch: usize) -> Result<()>
 }
 
 /// Checks a page table, and gives the tokens that each of its sequences has room for.
-fn paged_capacity(table: &Spec, batch: usize, page_size: usize) -> Result<usize> {
+pub(crate) fn paged_capacity(table: &Spec, batch: usize, page_size: usize) -> Result<usize> {
     check_type("the page table", table.dtype(), table.dtype() == DType::U32, "u32")?;
     match *table.shape() {
         _ if page_size == 0 => refuse("a page must have room for at least one token".into()),

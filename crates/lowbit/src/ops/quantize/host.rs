@@ -4,6 +4,7 @@ use super::host_blocks::{BlockQuantizer, Rect, Scratch, Source, cut};
 use super::host_tasks::Outputs;
 use super::plan::Tensors;
 use super::{QuantizeOp, ScaleSource};
+use crate::cpu::hadamard::HostRotation;
 use crate::cpu::reader::{Reader, ScaleReader};
 use crate::cpu::{TASK, lanes};
 use crate::error::Result;
@@ -58,9 +59,9 @@ fn source(op: &QuantizeOp, tensors: &mut Tensors) -> Result<Source> {
             Reader::new(kept.codes()).value(0, 0)
         }
         Some(_) if scheme.global().is_some() => {
-            global_scale(amax(measured, lanes::finite_amax)?, scheme, Floats::Ieee)
+            global_scale(amax(op, measured, lanes::finite_amax)?, scheme, Floats::Ieee)
         }
-        Some(_) => scale_code(amax(measured, lanes::amax)?, codec::ONE, scheme, Floats::Ieee),
+        Some(_) => scale_code(amax(op, measured, lanes::amax)?, codec::ONE, scheme, Floats::Ieee),
     };
     if op.writes_tensor_scale() {
         let mut scales = tensors.outputs.iter_mut().flat_map(|output| &mut output.tensor_scale);
@@ -70,14 +71,15 @@ fn source(op: &QuantizeOp, tensors: &mut Tensors) -> Result<Source> {
 }
 
 /// A pass over a whole tensor, in the order of memory.
-fn amax(input: &Tensor, of_chunk: impl Fn(&[u32]) -> u32 + Sync) -> Result<u32> {
-    let input = input.with_layout(input.layout().in_memory_order())?;
+fn amax(op: &QuantizeOp, input: &Tensor, of_chunk: impl Fn(&[u32]) -> u32 + Sync) -> Result<u32> {
+    let (layout, rotation) = op.amax_pass(input.layout());
+    let (input, rotation) = (input.with_layout(layout)?, rotation.map(HostRotation::new));
     let (reader, cols) = (Reader::new(&input), input.layout().cols());
     let tasks = cut(0..input.layout().rows(), (TASK / cols).max(1))
         .flat_map(|rows| cut(0..cols, TASK).map(move |cols| Rect { rows: rows.clone(), cols }));
     let each = tasks.collect::<Vec<_>>().into_par_iter().map(|task| {
         let (mut amax, fetch) = (0, |row, col, out: &mut [u32]| reader.values(row, col, out));
-        Scratch::new()
+        Scratch::new(rotation.as_ref())
             .chunks(&task, cols, &fetch, |_, _, values| amax = amax.max(of_chunk(values)));
         amax
     });

@@ -3,6 +3,7 @@
 
 use super::QuantizeOp;
 use crate::cpu::bits::CHUNK;
+use crate::cpu::hadamard::HostRotation;
 use crate::cpu::lanes::{self, Encoding};
 use crate::cpu::reader::{Reader, ScaleReader};
 use crate::cpu::{Lanes, blocks};
@@ -33,12 +34,15 @@ pub(super) fn cut(range: Range<usize>, step: usize) -> impl Iterator<Item = Rang
     range.clone().step_by(step).map(move |start| start..range.end.min(start.saturating_add(step)))
 }
 
-/// A thread's chunk of values.
-pub(super) struct Scratch(Lanes);
+/// A thread's chunk of values, and what they are rotated by as they are read.
+pub(super) struct Scratch<'a> {
+    chunk: Lanes,
+    rotation: Option<&'a HostRotation>,
+}
 
-impl Scratch {
-    pub fn new() -> Self {
-        Self(Lanes::new())
+impl<'a> Scratch<'a> {
+    pub fn new(rotation: Option<&'a HostRotation>) -> Self {
+        Self { chunk: Lanes::new(), rotation }
     }
 
     /// Shows `visit` each chunk of a rect with its row and column. Past `cols` it is zero.
@@ -51,9 +55,10 @@ impl Scratch {
     ) {
         for row in rect.rows.clone() {
             for chunk in cut(rect.cols.clone(), CHUNK) {
-                let values = &mut self.0.0[..chunk.len()];
+                let values = &mut self.chunk.0[..chunk.len()];
                 let (inside, padding) = values.split_at_mut(chunk.end.min(cols) - chunk.start);
                 fetch(row, chunk.start, inside);
+                self.rotation.iter().for_each(|rotation| rotation.apply(inside));
                 padding.fill(0);
                 visit(row, chunk.start, values);
             }
@@ -69,13 +74,21 @@ pub(super) struct BlockQuantizer<'a> {
     pub blocks: BlockGrid,
     /// The values written for each row of codes.
     pub pitch: usize,
+    rotation: Option<HostRotation>,
 }
 
 impl<'a> BlockQuantizer<'a> {
     pub fn new(op: &'a QuantizeOp, input: &'a Tensor) -> Self {
         let (blocks, pitch) =
             (BlockGrid::new(op.scheme.block(), input.layout()), op.pitch(input.layout().cols()));
-        Self { op, input, reader: Reader::new(input), blocks, pitch }
+        Self {
+            op,
+            input,
+            reader: Reader::new(input),
+            blocks,
+            pitch,
+            rotation: op.hadamard.map(HostRotation::new),
+        }
     }
 
     /// Quantizes a task into its rows of codes and of computed scales. Gives its amax, if wanted.
@@ -89,7 +102,8 @@ impl<'a> BlockQuantizer<'a> {
     ) -> u32 {
         let (scheme, cols, width) =
             (self.op.scheme, self.input.layout().cols(), self.blocks.width());
-        let (mut scratch, mut scales) = (Scratch::new(), vec![0; task.cols.len().div_ceil(width)]);
+        let (mut scratch, mut scales) =
+            (Scratch::new(self.rotation.as_ref()), vec![0; task.cols.len().div_ceil(width)]);
         let (encoding, mut amax) = (Encoding::new(Overflow::Saturate, self.op.seed), 0);
         for rows in cut(task.rows.clone(), self.blocks.height()) {
             let rect = Rect { rows, cols: task.cols.clone() };

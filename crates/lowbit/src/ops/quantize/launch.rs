@@ -46,7 +46,7 @@ impl Maxima {
         );
         // SAFETY: see the top of this file.
         unsafe {
-            launch_unchecked!(grid, partial_amax::PartialAmax, input, tiling.patches(), partials)
+            launch_unchecked!(grid, partial_amax::PartialAmax, input, tiling.patches()?, partials)
         }
     }
 
@@ -123,9 +123,10 @@ impl Kernels {
             // Wide patches in the order of memory read faster than the scheme's own.
             let (source, addressing) = match inputs.get(1) {
                 Some(amax) => (amax.layout().flattened(), Addressing { flat: false, ..addressing }),
-                None => (inputs[0].layout().in_memory_order(), addressing),
+                None => (inputs[0].layout().clone(), addressing),
             };
-            let wide = QuantizeOp::new(Scheme::FP8_TENSOR);
+            let (source, hadamard) = op.amax_pass(&source);
+            let wide = QuantizeOp { hadamard, ..QuantizeOp::new(Scheme::FP8_TENSOR) };
             Maxima::new(gpu, Tiling::new(&wide, &source, Order::Rows, addressing, target))
         });
         let way = |(way, tiling): (usize, Tiling)| {
@@ -141,8 +142,10 @@ impl Kernels {
     /// For an input with no values: only a known amax is turned into a scale.
     pub(super) fn of_amax_alone(launcher: Launcher, op: &QuantizeOp, amax: &Spec) -> Result<Self> {
         let amax = Spec::with_layout(amax.dtype(), amax.layout().flattened());
-        let (op, inputs) =
-            (QuantizeOp { both_ways: false, amax: false, ..*op }, [amax.clone(), amax]);
+        let (op, inputs) = (
+            QuantizeOp { hadamard: None, both_ways: false, amax: false, ..*op },
+            [amax.clone(), amax],
+        );
         let addressing = Addressing { runs: Runs::Many, flat: false, placed: true };
         let target = launcher.quantize_target(&op, &inputs, addressing)?;
         Ok(Self { ways: Vec::new(), ..Self::new(launcher, &op, &inputs, addressing, target)? })
@@ -160,7 +163,7 @@ impl Kernels {
             let two_level = op.scheme.global().is_some();
             maxima.take(
                 launcher,
-                &source.with_layout(source.layout().in_memory_order())?,
+                &source.with_layout(op.amax_pass(source.layout()).0)?,
                 two_level,
             )?;
             let purpose =
@@ -240,7 +243,7 @@ impl Way {
             if op.scales == ScaleSource::Computed { Division::Bounded } else { Division::Any };
         // SAFETY: see the top of this file.
         unsafe {
-            launch_unchecked!(grid, encode_with_scales::EncodeWithScales, values, tiling.patches(), scales, codes, amax; division)
+            launch_unchecked!(grid, encode_with_scales::EncodeWithScales, values, tiling.patches()?, scales, codes, amax; division)
         }
     }
 }

@@ -18,7 +18,7 @@ pub(crate) use tiling::{Addressing, Tiling};
 
 use crate::error::Result;
 use crate::runtime::Prepared;
-use crate::tensor::{Operand, Quantized, Spec, Tensor, Value};
+use crate::tensor::{Hadamard, Operand, Quantized, Spec, Tensor, Value};
 use lowbit_formats::{Block, Scheme};
 
 /// A quantization with options. [`Tensor::quantize`] is the short way.
@@ -30,12 +30,13 @@ pub struct Quantize<'a> {
     given: Option<(&'a Tensor, Option<&'a Tensor>)>,
     amax: Option<&'a Tensor>,
     seed: Option<u64>,
+    hadamard: Option<Hadamard>,
 }
 
 impl<'a> Quantize<'a> {
     /// Takes each block's scale from its amax, and rounds to nearest, ties to even.
     pub fn new(input: &'a Tensor, scheme: Scheme) -> Self {
-        Self { input, scheme, given: None, amax: None, seed: None }
+        Self { input, scheme, given: None, amax: None, seed: None, hadamard: None }
     }
 
     /// Uses scales that already exist, as [`Quantized::from_parts`] takes them. Values past their
@@ -69,6 +70,16 @@ impl<'a> Quantize<'a> {
         Self { seed: Some(seed), ..self }
     }
 
+    /// Rotates the input by a [`Hadamard`] rotation as it is read, with no rotated copy in memory. The
+    /// result has the bits of quantizing `input.hadamard(rotation, DType::F32)`. Any amax, given or
+    /// taken, is that of the rotated values.
+    ///
+    /// # Errors
+    /// Running gives the errors of [`Tensor::hadamard`].
+    pub fn hadamard(self, rotation: impl Into<Hadamard>) -> Self {
+        Self { hadamard: Some(rotation.into()), ..self }
+    }
+
     /// Quantizes.
     pub fn run(self) -> Result<Quantized> {
         self.quantized(self.results(self.op())?.remove(0))
@@ -82,9 +93,14 @@ impl<'a> Quantize<'a> {
     }
 
     /// Quantizes the tensor and its transpose, as a backward pass needs: the results are those of
-    /// quantizing each. Tiles are read from memory once for both.
+    /// quantizing each. Tiles are read from memory once for both, unless there is a rotation.
     pub fn run_both_ways(self) -> Result<(Quantized, Quantized)> {
-        if self.scheme.block() == Block::Tensor && self.seed.is_none() {
+        if self.hadamard.is_some() && (self.given.is_none() || self.scheme.block() == Block::Tensor)
+        {
+            // Each way is rotated along its own rows, so the two share no values.
+            let transposed = self.input.transpose()?;
+            return Ok((self.clone().run()?, Quantize { input: &transposed, ..self }.run()?));
+        } else if self.scheme.block() == Block::Tensor && self.seed.is_none() {
             // The codes are the same both ways.
             self.input.layout().transposed()?;
             let rows = self.run()?;
@@ -103,7 +119,12 @@ impl<'a> Quantize<'a> {
             (None, Some(_)) => ScaleSource::KnownAmax,
             (None, None) => ScaleSource::Computed,
         };
-        QuantizeOp { scales, seed: self.seed, ..QuantizeOp::new(self.scheme) }
+        QuantizeOp {
+            scales,
+            seed: self.seed,
+            hadamard: self.hadamard,
+            ..QuantizeOp::new(self.scheme)
+        }
     }
 
     /// The inputs, in the order in which [`Quantize::op`] takes them.

@@ -5,7 +5,7 @@ use super::plan::QuantizePlan;
 use crate::backend::Device;
 use crate::error::{Error, Result, shape_error};
 use crate::runtime::{Io, Launcher, Op, Runs};
-use crate::tensor::{Layout, Operand, Spec, check_signed, row_alignment};
+use crate::tensor::{Hadamard, Layout, Operand, Spec, check_signed, row_alignment};
 use lowbit_formats::{Block, DType, Scheme};
 use smallvec::{SmallVec, smallvec};
 
@@ -37,6 +37,8 @@ pub struct QuantizeOp {
     pub scales: ScaleSource,
     /// The seed of stochastic rounding. With none, it rounds to nearest, ties to even.
     pub seed: Option<u64>,
+    /// What the input is rotated by first. It does not go with `both_ways`.
+    pub hadamard: Option<Hadamard>,
     /// Whether it also quantizes the input's transpose.
     pub both_ways: bool,
     /// Whether it also gives the input's largest magnitude, as an f32 scalar.
@@ -46,7 +48,8 @@ pub struct QuantizeOp {
 impl QuantizeOp {
     /// Takes each block's scale from its amax, and rounds to nearest, ties to even.
     pub fn new(scheme: Scheme) -> Self {
-        Self { scheme, scales: ScaleSource::Computed, seed: None, both_ways: false, amax: false }
+        let scales = ScaleSource::Computed;
+        Self { scheme, scales, seed: None, hadamard: None, both_ways: false, amax: false }
     }
 
     pub(super) fn has_tensor_scale(&self) -> bool {
@@ -75,6 +78,15 @@ impl QuantizeOp {
         cols.next_multiple_of(row_alignment(self.scheme.element()))
     }
 
+    /// How a pass for the whole tensor's amax reads its source, and what it rotates that by. A rotation
+    /// applies to the input and not to a known amax, and it needs the rows as they are.
+    pub(super) fn amax_pass(&self, source: &Layout) -> (Layout, Option<Hadamard>) {
+        match self.hadamard.filter(|_| self.scales != ScaleSource::KnownAmax) {
+            Some(rotation) => (source.clone(), Some(rotation)),
+            None => (source.in_memory_order(), None),
+        }
+    }
+
     /// The layout of the input for each way that it is quantized.
     pub(super) fn ways(&self, input: &Layout) -> Result<SmallVec<[Layout; 2]>> {
         let mut ways: SmallVec<_> = smallvec![input.clone()];
@@ -93,6 +105,15 @@ impl QuantizeOp {
         check_signed("the input of quantize", input.dtype())?;
         if input.shape().is_empty() && scheme.block() != Block::Tensor {
             return Err(shape_error!("{scheme} needs a tensor with at least one axis"));
+        }
+        if let Some(rotation) = self.hadamard {
+            rotation.check(input.shape())?;
+            if self.both_ways {
+                return Err(Error::Option(
+                    "a rotation lies along one axis, so one quantization cannot take it both ways"
+                        .into(),
+                ));
+            }
         }
         let refuse = |why: String| Err(Error::Scales(why));
         match (self.scales, rest) {

@@ -10,8 +10,9 @@ use crate::gpu::Gpu;
 use crate::runtime::self_check::samples::{self, AWKWARD_SCALES, random};
 use crate::runtime::self_check::{Finding, compare, exact};
 use crate::runtime::{Launcher, Op};
-use crate::tensor::{Layout, Operand, Spec, Tensor, Value};
+use crate::tensor::{Hadamard, Layout, Operand, Spec, Tensor, Value};
 use lowbit_formats::{Block, DType, Scheme};
+use lowbit_kernels::hadamard::Signs;
 use lowbit_kernels::isa::Target;
 
 /// About how many values are quantized.
@@ -26,6 +27,7 @@ struct Key {
     /// That of the first way.
     variant: Option<Variant>,
     stochastic: bool,
+    hadamard: Option<(usize, Signs)>,
     amax: bool,
     both_ways: bool,
 }
@@ -38,11 +40,21 @@ impl Key {
         addressing: Addressing,
         target: Target,
     ) -> Self {
-        let QuantizeOp { scheme, scales, seed, amax, both_ways } = *op;
+        let QuantizeOp { scheme, scales, seed, hadamard, amax, both_ways } = *op;
+        let hadamard = hadamard.map(Hadamard::kind);
         let tilings = tilings(gpu, op, &inputs[0], addressing, target).unwrap_or_default();
         let (variant, inputs) =
             (tilings.first().map(Tiling::variant), inputs.iter().map(Spec::dtype).collect());
-        Self { inputs, scheme, scales, variant, stochastic: seed.is_some(), amax, both_ways }
+        Self {
+            inputs,
+            scheme,
+            scales,
+            variant,
+            stochastic: seed.is_some(),
+            hadamard,
+            amax,
+            both_ways,
+        }
     }
 }
 

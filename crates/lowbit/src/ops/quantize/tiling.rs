@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::gpu::{Gpu, arguments};
 use crate::runtime::arguments::{Rows, seed};
 use crate::runtime::{Access, Runs};
-use crate::tensor::{Layout, Tensor};
+use crate::tensor::{Hadamard, Layout, Tensor};
 use lowbit_formats::{Block, Scheme};
 use lowbit_kernels::InputLaunch;
 use lowbit_kernels::isa::{Target, arithmetic::Division};
@@ -43,6 +43,7 @@ pub(super) struct Variant {
 pub(crate) struct Tiling {
     scheme: Scheme,
     seed: Option<u64>,
+    hadamard: Option<Hadamard>,
     variant: Variant,
     /// The patches in a row of patches.
     across: usize,
@@ -113,7 +114,8 @@ impl Tiling {
             placed,
         };
         let (rows, height, cols) = (input.rows(), input.height(), input.cols());
-        Self { scheme: op.scheme, seed: op.seed, variant, across, rows, height, cols, pitch }
+        let QuantizeOp { scheme, seed, hadamard, .. } = *op;
+        Self { scheme, seed, hadamard, variant, across, rows, height, cols, pitch }
     }
 
     pub(super) fn variant(&self) -> Variant {
@@ -157,9 +159,18 @@ impl Tiling {
         gpu.input(tensor, self.variant.access, self.target())
     }
 
-    pub(super) fn patches(&self) -> PatchesLaunch {
+    pub(super) fn patches(&self) -> Result<PatchesLaunch> {
         let Variant { shape, order, one_axis, .. } = self.variant;
-        PatchesLaunch::new(self.across, self.height, self.count(), shape, order, one_axis)
+        let rotation = self.hadamard.map(Hadamard::argument).transpose()?.into();
+        Ok(PatchesLaunch::new(
+            self.across,
+            self.height,
+            self.count(),
+            rotation,
+            shape,
+            order,
+            one_axis,
+        ))
     }
 
     pub(super) fn codes(&self, gpu: &Gpu, codes: &Tensor) -> Result<CodesLaunch> {
@@ -187,7 +198,7 @@ impl Tiling {
         let rows = Rows::new(self.is_placed(), self.count().next_multiple_of(in_a_word));
         let scales = gpu.destination(scales, in_a_word, rows)?;
         Ok(QuantizerLaunch::new(
-            self.patches(),
+            self.patches()?,
             self.codes(gpu, codes)?,
             scales.words,
             scales.placement,
