@@ -85,7 +85,7 @@ impl Values {
     }
 
     /// All the stages within each block of `size` values.
-    pub(crate) fn butterflies(&mut self, #[comptime] size: usize) {
+    pub fn butterflies(&mut self, #[comptime] size: usize) {
         #[unroll]
         for stage in 0..comptime![size.ilog2() as usize] {
             self.butterfly(comptime![size >> (stage + 1)]);
@@ -93,7 +93,7 @@ impl Values {
     }
 
     /// One stage, between values that are `gap` apart.
-    pub(crate) fn butterfly(&mut self, #[comptime] gap: usize) {
+    pub fn butterfly(&mut self, #[comptime] gap: usize) {
         #[unroll]
         for pair in 0..comptime![self.len / 2] {
             let first = comptime![pair / gap * 2 * gap + pair % gap];
@@ -165,7 +165,7 @@ impl Rotation {
     }
 
     /// Readies run number `run` of `values`, which lies at column `col`, for the butterflies.
-    pub(crate) fn begin(&self, values: &mut Values, #[comptime] run: usize, col: usize) {
+    pub fn begin(&self, values: &mut Values, #[comptime] run: usize, col: usize) {
         let signs = self.signs_at(col, Signs::Before);
         #[unroll]
         for i in 0..RUN {
@@ -175,7 +175,7 @@ impl Rotation {
     }
 
     /// Turns the sums of such a run into results.
-    pub(crate) fn finish(&self, values: &mut Values, #[comptime] run: usize, col: usize) {
+    pub fn finish(&self, values: &mut Values, #[comptime] run: usize, col: usize) {
         let (signs, normalizer) =
             (self.signs_at(col, Signs::After), comptime![normalizer(self.size)]);
         #[unroll]

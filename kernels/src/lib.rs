@@ -14,7 +14,6 @@
 )]
 
 pub mod hadamard;
-mod input;
 pub mod isa;
 pub mod ops;
 pub mod packed;
@@ -28,9 +27,9 @@ pub mod rounding;
 pub mod source;
 pub mod tile;
 pub mod view;
-mod words;
 
-pub use input::*;
 pub use placement::*;
-pub use requirement::{broken_rule, require};
-pub use words::{Width, Words, WordsArg};
+pub use requirement::{broken_rule, require, require_cube_of, require_items};
+pub use view::{
+    Axis, AxisLaunch, Input, InputLaunch, Scales, ScalesLaunch, Width, Words, WordsArg, strided,
+};

@@ -24,7 +24,7 @@ pub const fn access_width(len: usize, format: Format) -> usize {
 
 /// Refuses a length, given to `function`, that does not fill whole words.
 #[cube]
-pub(crate) fn require_whole_words(
+pub fn require_whole_words(
     #[comptime] len: usize,
     #[comptime] format: Format,
     #[comptime] function: &'static str,

@@ -23,7 +23,7 @@ pub fn broken_rule(report: &str) -> Option<&str> {
 
 /// Refuses an array of `len` items, if `function` reads more of it than that.
 #[cube]
-pub(crate) fn require_items(
+pub fn require_items(
     #[comptime] len: usize,
     #[comptime] needed: usize,
     #[comptime] function: &'static str,
@@ -36,7 +36,7 @@ pub(crate) fn require_items(
 
 /// Refuses a kernel whose cubes do not have the `units` that `function` was told of.
 #[cube]
-pub(crate) fn require_cube_of(#[comptime] units: usize, #[comptime] function: &'static str) {
+pub fn require_cube_of(#[comptime] units: usize, #[comptime] function: &'static str) {
     intrinsic!(|scope| {
         let entry = scope.state().entry_func;
         let real = entry.get_entrypoint_abi(scope.ctx()).map(|abi| abi.cube_dim.num_elems());

@@ -102,6 +102,7 @@ pub fn cases() -> Vec<Case> {
         cases::rows::add,
         cases::hadamard::add,
         cases::matmul::add,
+        cases::epilogue::add,
         cases::tall::add,
         cases::attention::add,
         cases::limits::add,

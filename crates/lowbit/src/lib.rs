@@ -43,12 +43,13 @@ pub use lowbit_formats::{
     f16,
 };
 pub use lowbit_kernels::isa::{Language, Target};
+pub use lowbit_kernels::tile::Activation;
 pub use memory::{DeviceInfo, DeviceKind};
 pub use ops::attention::{Attention, AttentionMask, AttentionOp, AttentionPath, AttentionPlan};
 pub use ops::cast::{Cast, CastOp};
 pub use ops::gather::GatherRowsOp;
 pub use ops::hadamard::HadamardOp;
-pub use ops::matmul::{Matmul, MatmulOp, MatmulPath};
+pub use ops::matmul::{Matmul, MatmulOp, MatmulPath, QuantizedMatmul, QuantizedMatmulOp};
 pub use ops::quantize::{Packing, Quantize, QuantizeOp, ScaleSource};
 pub use ops::scatter::{Cache, Positions, ScatterRows, ScatterRowsOp};
 pub use runtime::{Io, Op, Prepared};

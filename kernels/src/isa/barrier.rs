@@ -74,3 +74,9 @@ fn try_wait(barrier: u32, parity: u32) -> bool {
 fn clock() -> u32 {
     native::poll(ptx::CLOCK.to_owned(), &Sequence::<u32>::new())
 }
+
+/// Waits for the first `units` units of the cube, which are whole warps, while the others go on.
+#[cube]
+pub fn sync_first_units(#[comptime] units: usize) {
+    native::run(comptime![ptx::sync_units(units)]);
+}

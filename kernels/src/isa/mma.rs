@@ -20,7 +20,7 @@ pub const BAND: usize = 16;
 
 /// A vendor's line of matrix instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Family {
+pub(super) enum Family {
     /// NVIDIA's `mma.sync`, m16n8.
     MmaSync,
     /// CDNA's, 16×16.
@@ -30,7 +30,7 @@ pub(crate) enum Family {
 }
 
 impl Family {
-    pub(crate) const fn wave(self) -> usize {
+    pub(super) const fn wave(self) -> usize {
         if matches!(self, Self::Mfma) { 64 } else { 32 }
     }
 }

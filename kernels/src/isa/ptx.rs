@@ -189,6 +189,11 @@ pub(super) const CLOCK: &str =
 /// Stops the kernel with an error.
 pub(super) const TRAP: &str = "asm volatile(\"trap;\");";
 
+/// A barrier for some units. Number 0 is the whole cube's.
+pub(super) fn sync_units(units: usize) -> String {
+    format!("asm volatile(\"bar.sync 1, {units};\" ::: \"memory\");")
+}
+
 /// `@0@` of the lane whose number differs by the bits `@1@`. The full mask makes the warp meet first.
 /// CubeCL's own shuffle takes whichever lanes happen to be there, which after a branch may not be all.
 pub(super) const SHUFFLE_XOR: &str = "__shfl_xor_sync(0xFFFFFFFFu, @0@, @1@)";

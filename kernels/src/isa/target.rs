@@ -17,14 +17,14 @@ pub enum Language {
 
 /// Which FP8 formats a chip's instructions mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Fp8 {
+pub(super) enum Fp8 {
     Ocp,
     Fnuz,
 }
 
 impl Fp8 {
     /// What an instruction named for the field widths of `format` computes with.
-    pub(crate) fn reading(self, format: Format) -> Format {
+    pub(super) fn reading(self, format: Format) -> Format {
         match self {
             Self::Ocp => format.to_ocp(),
             Self::Fnuz => format.to_fnuz(),
@@ -38,19 +38,19 @@ impl Fp8 {
 pub struct Target {
     name: &'static str,
     /// Whose instructions the capabilities below refer to.
-    pub(crate) vendor: Language,
+    pub(super) vendor: Language,
     /// Whether those instructions are played by their software bodies, in WGSL.
     modelled: bool,
     /// Whether to use the vendor's conversions and trust its arithmetic.
     converts: bool,
-    pub(crate) fp8: Option<Fp8>,
+    pub(super) fp8: Option<Fp8>,
     /// Whether there are FP6 and FP4 conversions.
     sub_byte: bool,
     matrix: Option<Family>,
     /// Whether the FP8 matrix instruction keeps only about 13 bits of its sums.
     short_accumulator: bool,
     /// Whether global memory can be copied to shared without passing through registers.
-    pub(crate) async_copy: bool,
+    pub(super) async_copy: bool,
     /// Whether there are `wgmma` and the copy engine.
     warpgroups: bool,
     /// How many adjacent units can exchange registers: a power of two, and 1 if none can.
@@ -222,7 +222,7 @@ impl Target {
     }
 
     /// Whether to move words in pairs. A CPU adapter pays for each lane of each component.
-    pub(crate) const fn pairs_words(self) -> bool {
+    pub const fn pairs_words(self) -> bool {
         self.on_cpu && self.has_u64
     }
 
@@ -274,7 +274,7 @@ impl Target {
     }
 
     /// The plane size that a compiler is told, whether or not plane operations are used.
-    pub(crate) fn compiled_plane_size(self) -> usize {
+    pub fn compiled_plane_size(self) -> usize {
         let wave = self.matrix.filter(|_| self.is_native()).map_or(32, Family::wave);
         wave.max(self.plane_width)
     }

@@ -27,7 +27,7 @@ fn combine(a: u32, b: u32, #[comptime] fold: Fold) -> u32 {
 /// The value of the unit whose number differs from this one's in the bits of `lanes`. Both are in one
 /// plane, and every unit of it must call this.
 #[cube]
-pub(crate) fn shuffle_xor(value: u32, lanes: u32, #[comptime] target: Target) -> u32 {
+pub fn shuffle_xor(value: u32, lanes: u32, #[comptime] target: Target) -> u32 {
     if comptime![target.language() == Language::Cuda] {
         native::binary::<u32, u32>(ptx::SHUFFLE_XOR.to_owned(), value, lanes)
     } else {

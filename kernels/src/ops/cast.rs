@@ -1,9 +1,9 @@
 //! The elementwise kernel: cast, dequantize and copy.
 
-use crate::input::scale_or_one;
 use crate::isa::{Target, arithmetic::scale_elements, convert::Range};
 use crate::packing::{RUN, copy, part, put_code, word_group, word_of, words_for};
 use crate::rounding::{Seed, round};
+use crate::view::scale_or_one;
 use crate::{Input, Placement, Scales, Words, row_start};
 use cubecl::prelude::*;
 use lowbit_formats::{Format, Overflow};

@@ -1,11 +1,11 @@
 //! Writing codes and scales.
 
 use super::patch::{Patch, Patches};
-use crate::input::global_bits;
 use crate::isa::arithmetic::{Division, divide};
 use crate::isa::convert::Range;
 use crate::packing::{RUN, word_of, words_for};
 use crate::rounding::{Seed, round};
+use crate::view::global_bits;
 use crate::{Input, Placement, Words, row_start};
 use cubecl::prelude::*;
 use lowbit_formats::codec::ONE;

@@ -117,9 +117,9 @@ impl Loader {
         #[comptime]
         match scales {
             ComptimeOption::Some(scales) => {
-                let (word, shift) = scales.fetch(row, col);
-                self.scale_words[slot] = word;
-                self.scale_shifts[slot] = shift;
+                let fetched = scales.fetch(row, col);
+                self.scale_words[slot] = fetched.word;
+                self.scale_shifts[slot] = fetched.shift;
             }
             ComptimeOption::None => {}
         }

@@ -1,6 +1,6 @@
 //! Reading values and runs.
 
-use super::{Run, Values};
+use super::{Run, Values, scale_or_one};
 use crate::isa::arithmetic::scale_elements;
 use crate::packing::{RUN, copy};
 use crate::{Input, Scales};
@@ -114,6 +114,26 @@ impl AnyView {
                 if self.contains(row, run.col() + i) {
                     values.set(i, f32::from_bits(self.codes.bits(row, run.col() + i)));
                 }
+            }
+        }
+        values
+    }
+
+    /// The values of `len` packed codes, times the scale at a row and column. The row must exist.
+    /// Unlike [`AnyView::read`], it leaves subnormal and overflowing products to the chip.
+    pub fn decode_scaled(
+        &self,
+        words: &Array<u32>,
+        row: usize,
+        col: usize,
+        #[comptime] len: usize,
+    ) -> Array<f32> {
+        let mut values = self.codes.decode(words, len);
+        if self.scales.is_some().comptime() {
+            let scale = scale_or_one(&self.scales, row, col);
+            #[unroll]
+            for i in 0..len {
+                values[i] *= scale;
             }
         }
         values

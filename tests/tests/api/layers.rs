@@ -27,7 +27,7 @@ fn layer(path: &str) -> Option<usize> {
     ORDER.iter().position(|name| format!("{path}::").starts_with(&format!("{name}::")))
 }
 
-fn sources(folder: &Path) -> Vec<PathBuf> {
+pub fn sources(folder: &Path) -> Vec<PathBuf> {
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     paths.flat_map(|path| if path.is_dir() { sources(&path) } else { vec![path] }).collect()
 }

@@ -14,10 +14,12 @@ mod own_kernels;
 mod packed;
 mod planning;
 mod ptx;
+mod quantized_products;
 mod rows;
 mod scalars;
 mod tensors;
 mod views;
+mod vocabulary;
 
 use lowbit::Device;
 

@@ -34,6 +34,8 @@ fn tiles_multiply_with_no_matrix_instruction() -> Result<()> {
     examples::vocabulary::check_tiles(&device)?;
     let within_default_limits = device.modelling(Target::WGSL)?;
     examples::check_tile(&within_default_limits)?;
+    assert!(!examples::products::check_pipeline(&device)?);
+    examples::products::check_epilogue(&within_default_limits)?;
     examples::check_attention(&within_default_limits)
 }
 

@@ -14,6 +14,7 @@ pub mod swiglu;
 pub mod tile;
 
 mod instruction;
+pub mod products;
 pub mod vocabulary;
 
 use lowbit::*;

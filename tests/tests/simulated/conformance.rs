@@ -60,6 +60,7 @@ fn the_products_of_sm_90a_conform() {
         "groups of fp8-group",
         "fast acc",
         "one row by nvfp4",
+        "into nvfp4",
     ];
     conforms(
         Target::SM_90A,
@@ -104,6 +105,7 @@ fn gfx942_conforms() {
         "rows/append to mxfp6",
         "fp8-row across",
         "matmul/every code",
+        "into mxfp8",
         "tall/a long K",
     ];
     conforms(Target::GFX942, &parts, &["mfma_f32_16x16x32_fp8_fp8", "mfma_f32_16x16x16bf16"]);

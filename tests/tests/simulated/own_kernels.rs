@@ -52,6 +52,25 @@ fn tiles_multiply_on_wmma() {
     tiles_multiply("gfx1201");
 }
 
+fn a_users_pipeline_multiplies(chip: &str) {
+    on(chip, |device| {
+        assert!(examples::products::check_pipeline(device)?);
+        examples::products::check_epilogue(device)?;
+        assert_eq!(device.fallbacks(), [""; 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_users_pipeline_multiplies_on_cuda() {
+    a_users_pipeline_multiplies("sm_90a");
+}
+
+#[test]
+fn a_users_pipeline_multiplies_on_hip() {
+    a_users_pipeline_multiplies("gfx942");
+}
+
 const UNITS: usize = 128;
 
 /// Each unit takes the running sum of its plane, from the unit at the other end of the cube.

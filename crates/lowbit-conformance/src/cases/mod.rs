@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod cast;
+pub(crate) mod epilogue;
 pub(crate) mod faults;
 pub(crate) mod hadamard;
 pub(crate) mod limits;

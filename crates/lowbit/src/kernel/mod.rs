@@ -1,5 +1,6 @@
 //! Writing and launching your own portable kernels. `docs/kernels.md` is the guide.
 
+mod epilogue;
 mod fusion;
 pub mod packed;
 mod tiling;
@@ -13,7 +14,9 @@ use lowbit_kernels::packing::{word_group, words_for};
 use lowbit_kernels::{InputLaunch, ScalesLaunch};
 
 pub use crate::gpu::Argument;
+pub use crate::ops::matmul::PipelineArguments;
 pub use crate::runtime::{Grid, Launcher, Writing};
+pub use epilogue::EpilogueOptions;
 pub use fusion::Fusion;
 pub use lowbit_formats::scale::{block_scale_of_code, scale_code};
 pub use lowbit_kernels::hadamard::{Rotation, RotationLaunch};
@@ -25,7 +28,10 @@ pub use lowbit_kernels::view::{
     AnyView, AnyViewLaunch, AnyViewMut, AnyViewMutLaunch, IntView, IntViewLaunch, IntViewMut,
     IntViewMutLaunch, Run, ScaleType, Typed, Values, View, ViewMut, ViewType,
 };
-pub use lowbit_kernels::{Input, Scales, Words, WordsArg, require, tile};
+pub use lowbit_kernels::{
+    Axis, Input, Placement, Scales, Words, WordsArg, hadamard, isa, packing, quantize, require,
+    require_cube_of, require_items, rounding, row_start, strided, tile, view,
+};
 pub use packed::Packed;
 pub use views::Writable;
 

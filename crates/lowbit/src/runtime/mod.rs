@@ -16,3 +16,4 @@ pub(crate) use op::Runs;
 pub use op::{Io, Op};
 pub use prepared::Prepared;
 pub use views::Writing;
+pub(crate) use views::run_len;

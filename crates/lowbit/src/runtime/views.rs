@@ -67,7 +67,8 @@ fn written_block(scheme: Scheme, cols: usize) -> Option<usize> {
         .then(|| scale_width(scheme.block(), cols).unwrap_or(cols.max(1).next_multiple_of(RUN)))
 }
 
-fn run_len(scheme: Option<Scheme>, cols: usize) -> usize {
+/// The length of the runs that a view of such a tensor is cut into.
+pub(crate) fn run_len(scheme: Option<Scheme>, cols: usize) -> usize {
     scheme.and_then(|scheme| written_block(scheme, cols)).unwrap_or(RUN)
 }
 

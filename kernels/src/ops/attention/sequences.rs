@@ -1,7 +1,6 @@
 //! What differs between the sequences of a batch: their lengths and their pages.
 
-use crate::view::{IntView, IntViewMut, integer_or};
-use crate::{Scales, scale_or_one};
+use crate::view::{IntView, IntViewMut, Scales, integer_or, scale_or_one};
 use cubecl::prelude::*;
 
 /// The words before the pages, in a row of [`Sequences::packed`].

@@ -1,11 +1,12 @@
 //! The product that reads operands straight into registers. With few rows of activations, weights
 //! are used once, and staging them in shared memory would only add a copy.
 
-use super::epilogue::Epilogue;
-use super::work::{Operand, Problem, Role};
+use super::problem::Problem;
 use crate::isa::Target;
 use crate::isa::team::{Fold, reduce_each};
 use crate::packing::copy;
+use crate::tile::{Epilogue, Role};
+use crate::view::AnyView;
 use cubecl::prelude::*;
 
 /// The comptime shape of [`streamed_product()`].
@@ -35,8 +36,8 @@ impl StreamedPlan {
 /// Computes one tile for each cube.
 #[cube(launch_unchecked, create_dummy_kernel)]
 pub fn streamed_product(
-    x: &Operand,
-    w: &Operand,
+    x: &AnyView,
+    w: &AnyView,
     problem: &Problem,
     epilogue: &mut Epilogue,
     #[comptime] plan: StreamedPlan,
@@ -52,13 +53,13 @@ pub fn streamed_product(
         #[unroll]
         for j in 0..cols {
             let row = work.row(Role::Weights, first_col + j);
-            let values = w.values(&w.codes.load_packed(row, k, len), row, k, len);
+            let values = w.decode_scaled(&w.codes.load_packed(row, k, len), row, k, len);
             copy::<f32>(&values, 0usize, &mut weights, j * len, len);
         }
         #[unroll]
         for i in 0..rows {
             let row = work.row(Role::Activations, i);
-            let values = x.values(&x.codes.load_packed(row, k, len), row, k, len);
+            let values = x.decode_scaled(&x.codes.load_packed(row, k, len), row, k, len);
             #[unroll]
             for step in 0..len {
                 #[unroll]
@@ -81,7 +82,7 @@ pub fn streamed_product(
         for pair in 0..rows * cols / 2 {
             let (first, second) =
                 (f32::from_bits(totals[pair * 2]), f32::from_bits(totals[pair * 2 + 1]));
-            epilogue.store(&work, pair * 2 / cols, first_col + pair * 2 % cols, first, second);
+            epilogue.store_pair(&work, pair * 2 / cols, first_col + pair * 2 % cols, first, second);
         }
     }
 }

@@ -1,10 +1,7 @@
 //! The persistent, warp-specialised product. One unit feeds the copy engine, two warpgroups
 //! multiply, and each cube works through many tiles, so that the next tile loads during an epilogue.
 
-use super::epilogue::Epilogue;
-use super::ring::{Mapped, Ring};
-use super::wgmma_plan::{CONSUMERS, WgmmaPlan};
-use super::work::{Cursor, Operand, Problem, Work};
+use super::problem::{Cursor, Problem};
 use crate::Words;
 use crate::isa::barrier::Watchdog;
 use crate::isa::convert::widen_to_f16;
@@ -12,6 +9,9 @@ use crate::isa::tma::address;
 use crate::isa::wgmma::{self, A_ROWS, ROW_BYTES, Registers, STEPS, WARPGROUP, descriptor};
 use crate::isa::widen::widen_to_bf16;
 use crate::packing::{RUN, copy};
+use crate::tile::ring::{CONSUMERS, Mapped, Ring, WgmmaPlan};
+use crate::tile::{Epilogue, Sums, Work};
+use crate::view::{AnyView, scale_or_one};
 use cubecl::prelude::*;
 use lowbit_formats::Format;
 
@@ -75,9 +75,9 @@ fn consume(
         let mut sums = Array::<f32>::new(outputs);
         for k in range_stepped(work.k_start, work.k_end, instruction.depth()) {
             // Asked for before the wait, so that they have arrived by the time they are used.
-            let scales = stage_scales(&a.operand, &b.operand, &work, k, plan);
+            let scales = stage_scales(&a.view, &b.view, &work, k, plan);
             ring.acquire(watchdog);
-            let (a_tile, b_tile) = ring.tiles();
+            let (a_tile, b_tile) = (ring.a_tile(), ring.b_tile());
             let mut a_operand = Array::<u32>::new(4 * STEPS);
             if instruction.is_fp8() {
                 a_operand[0] = descriptor(address(&ring.shared, a_tile + top * ROW_BYTES));
@@ -98,22 +98,21 @@ fn consume(
             }
         }
 
+        let mut finished = Sums::new(&work, plan.exchange());
         #[unroll]
         for eight in 0..outputs / 4 {
             let (first, column) = (4 * eight, wgmma::pair() * 2 + eight * 8);
             #[unroll]
             for i in 0..2usize {
                 if plan.swaps() {
-                    epilogue.store(
-                        &work,
+                    finished.push(
                         column + i,
                         a_row(0usize, plan),
                         sums[first + i],
                         sums[first + i + 2],
                     );
                 } else {
-                    epilogue.store(
-                        &work,
+                    finished.push(
                         a_row(i, plan),
                         column,
                         sums[first + 2 * i],
@@ -122,6 +121,7 @@ fn consume(
                 }
             }
         }
+        epilogue.store(finished);
     }
 }
 
@@ -136,20 +136,20 @@ fn a_row(#[comptime] i: usize, #[comptime] plan: WgmmaPlan) -> usize {
 /// The scales of this unit's two rows at each step of a stage, as `[step][row]`.
 #[cube]
 fn stage_scales(
-    a: &Operand,
-    b: &Operand,
+    a: &AnyView,
+    b: &AnyView,
     work: &Work,
     k: usize,
     #[comptime] plan: WgmmaPlan,
 ) -> Array<f32> {
     // Steps of one block ask for its scale in the same words, so it is loaded once.
     let sharing = plan.a.folded_runs().unwrap_or(STEPS);
-    let b_scale = b.scale(work.row(plan.b_role(), 0usize), k);
+    let b_scale = scale_or_one(&b.scales, work.row(plan.b_role(), 0usize), k);
     let mut scales = Array::<f32>::new(2 * STEPS);
     #[unroll]
     for i in 0..2 * STEPS {
         let row = work.row(plan.a_role, a_row(i % 2, plan));
-        scales[i] = a.scale(row, k + i / 2 / sharing * sharing * RUN) * b_scale;
+        scales[i] = scale_or_one(&a.scales, row, k + i / 2 / sharing * sharing * RUN) * b_scale;
     }
     scales
 }

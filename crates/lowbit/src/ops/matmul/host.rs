@@ -14,6 +14,7 @@ use crate::cpu::{Lanes, TASK};
 use crate::error::Result;
 use crate::tensor::{Tensor, locate, packed_size};
 use lowbit_formats::{Format, Overflow};
+use lowbit_kernels::tile::activate;
 use rayon::prelude::*;
 
 /// The most rows and columns of the output that one task computes.
@@ -208,6 +209,9 @@ impl Product<'_> {
                     .iter_mut()
                     .zip(&added.0)
                     .for_each(|(value, &added)| *value += factor * f32::from_bits(added));
+            }
+            if let Some(activation) = self.problem.activation {
+                values.iter_mut().for_each(|value| *value = activate(*value, activation));
             }
             lanes::encode(
                 bytemuck::cast_slice(values),

@@ -11,15 +11,20 @@ use crate::gpu::{Gpu, arguments, handle};
 use crate::launch_unchecked;
 use crate::memory::Buffer;
 use crate::runtime::arguments::{Rows, axes};
-use crate::runtime::{Access, Launcher};
-use crate::tensor::{Layout, Scaling, Tensor, packed_size, row_alignment, storage_format};
+use crate::runtime::{Access, Launcher, Writing};
+use crate::tensor::{Layout, Output, Scaling, Tensor, packed_size, row_alignment, storage_format};
 use cubecl::prelude::*;
-use lowbit_formats::{DType, Format};
+use lowbit_formats::{Block, DType, Format};
 use lowbit_kernels::Scales;
 use lowbit_kernels::isa::barrier::WatchdogLaunch;
 use lowbit_kernels::isa::tma::{ByteMatrix, TileMap};
 use lowbit_kernels::ops::matmul::*;
 use lowbit_kernels::packing::RUN;
+use lowbit_kernels::tile::ring::{Mapped, MappedLaunch};
+use lowbit_kernels::tile::{
+    AddendLaunch, DestinationArgs, Epilogue, EpilogueLaunch, FormulaLaunch, WideRowsLaunch,
+};
+use lowbit_kernels::view::{AnyViewLaunch, ScaleType, ViewType};
 
 /// A plan, and its scratch.
 pub(super) struct Kernels {
@@ -40,14 +45,18 @@ struct Product<'a> {
 /// The buffers that one kernel would bind to do everything.
 fn bindings(problem: &Problem) -> usize {
     let scales = [&problem.x, &problem.w].map(|it| [it.types.scales, it.types.global]);
-    3 + problem.addends.len()
+    let output_scales = problem.quantized.map_or(0, |it| 1 + it.scheme.global().iter().count());
+    3 + output_scales
+        + problem.addends.len()
         + problem.groups.iter().count()
         + scales.iter().flatten().flatten().count()
 }
 
 impl Kernels {
     pub(super) fn new(gpu: &Gpu, problem: &Problem, plan: Plan) -> Result<Self> {
-        let in_two_steps = plan.slices > 1 || bindings(problem) > gpu.max_bindings();
+        let in_two_steps = plan.slices > 1
+            || bindings(problem) > gpu.max_bindings()
+            || !plan.kernel.writes_runs_of(problem.run_len());
         let rows = plan.slices.saturating_mul(problem.batches * problem.m);
         let partials =
             || gpu.output(rows.saturating_mul(problem.n.next_multiple_of(2)), Format::F32);
@@ -60,38 +69,25 @@ impl Kernels {
         launcher: Launcher,
         problem: &Problem,
         operands: &Operands,
-        output: &Tensor,
+        output: &mut Output,
         timeout_flag: Option<&Buffer>,
     ) -> Result<()> {
         let product = Product { launcher, problem, operands, plan: &self.plan, timeout_flag };
         let w_scales = product.scales(&operands.w, operands.w.outer.as_deref())?;
         let Some(partials) = &self.partials else {
-            return product.launch(output.buffer(), product.epilogue(output, w_scales)?);
+            let epilogue = product.epilogue(output, w_scales)?;
+            return product.launch(output.codes().buffer(), epilogue);
         };
 
         // The product applies the weights' scales, since only it knows each row's group.
         let finishing = product.epilogue(output, None.into())?;
         let (pitch, words) = (problem.n.next_multiple_of(2), || launcher.gpu.words(partials, 2));
-        let (placement, alpha, x_scales, addends, odd) =
-            (None.into(), 1.0, None.into(), SequenceArg::new(), false);
-        let target = self.plan.request.target;
-        product.launch(
-            partials,
-            EpilogueLaunch::new(
-                words(),
-                pitch,
-                placement,
-                alpha,
-                x_scales,
-                w_scales,
-                addends,
-                Format::F32,
-                odd,
-                target,
-            ),
-        )?;
-        let pairs = problem.batches * problem.m * pitch / 2;
-        let grid = launcher.grid(pairs.div_ceil(SUM_UNITS), SUM_UNITS)?;
+        let (odd, target) = (false, self.plan.request.target);
+        let rows = WideRowsLaunch::new(words(), pitch, None.into(), Format::F32, odd, target);
+        let scaled = FormulaLaunch::new(1.0, None.into(), w_scales, SequenceArg::new(), None);
+        product.launch(partials, EpilogueLaunch::new(DestinationArgs::Rows(rows), scaled, 2))?;
+        let runs = problem.batches * problem.m * problem.n.div_ceil(problem.run_len());
+        let grid = launcher.grid(runs.div_ceil(SUM_UNITS), SUM_UNITS)?;
         // SAFETY: see the top of this file.
         unsafe {
             launch_unchecked!(grid, sum_slices::SumSlices, words(), product.sizes(None)?, finishing)
@@ -132,7 +128,7 @@ impl Product<'_> {
         Ok(scaling.map(scales).transpose()?.into())
     }
 
-    fn operand(&self, scaled: &ScaledCodes) -> Result<OperandLaunch> {
+    fn operand(&self, scaled: &ScaledCodes) -> Result<AnyViewLaunch> {
         let access = match self.plan.kernel {
             Kernel::Streamed(plan) => Access::Pieces(plan.len),
             Kernel::Tiled(_) => Access::Pieces(RUN),
@@ -141,32 +137,57 @@ impl Product<'_> {
             Kernel::Wgmma(_) => Access::Gather,
         };
         let codes = self.launcher.gpu.input(scaled.codes, access, self.plan.request.target)?;
-        Ok(OperandLaunch::new(codes, self.scales(scaled, scaled.inner.as_deref())?))
+        let (inner, layout) = (scaled.inner.as_deref(), scaled.codes.layout());
+        let scale_type = |inner: &Scaling| ScaleType {
+            format: inner.scales.format(),
+            width: if let Block::Tile { cols, .. } = inner.block {
+                Some(cols as usize)
+            } else {
+                None
+            },
+            global: false,
+        };
+        let kind = ViewType { format: scaled.codes.format(), scales: inner.map(scale_type) };
+        Ok(AnyViewLaunch::new(
+            codes,
+            self.scales(scaled, inner)?,
+            layout.rows(),
+            layout.cols(),
+            kind,
+        ))
     }
 
     fn epilogue(
         &self,
-        output: &Tensor,
+        output: &mut Output,
         w_scales: ComptimeOptionArgs<Scales>,
     ) -> Result<EpilogueLaunch> {
         let (gpu, problem, target) = (self.launcher.gpu, self.problem, self.plan.request.target);
         let addends = self.operands.addends.iter().zip(&problem.addends).map(|(tensor, addend)| {
             Ok(AddendLaunch::new(gpu.input(tensor, Access::Gather, target)?, addend.factor))
         });
-        let rows = Rows::new(problem.placed, problem.batches * problem.m * problem.pitch());
-        let output = gpu.destination(output, if problem.odd_rows { 1 } else { 2 }, rows)?;
-        Ok(EpilogueLaunch::new(
-            output.words,
-            problem.pitch(),
-            output.placement,
-            problem.alpha,
-            self.scales(&self.operands.x, self.operands.x.outer.as_deref())?,
-            w_scales,
-            addends.collect::<Result<_>>()?,
-            storage_format(problem.output),
-            problem.odd_rows,
-            target,
-        ))
+        let x_scales = self.scales(&self.operands.x, self.operands.x.outer.as_deref())?;
+        let addends = addends.collect::<Result<_>>()?;
+        let formula =
+            FormulaLaunch::new(problem.alpha, x_scales, w_scales, addends, problem.activation);
+        let destination = if let Some(quantized) = problem.quantized {
+            let writing = Writing::multiples_of(RUN).overflow(quantized.overflow);
+            DestinationArgs::View(self.launcher.any_view_mut(output, writing, target)?)
+        } else {
+            let (pitch, odd, format) =
+                (problem.pitch(), problem.odd_rows, storage_format(problem.output));
+            let rows = Rows::new(problem.placed, problem.batches * problem.m * pitch);
+            let to = gpu.destination(output.codes(), if odd { 1 } else { 2 }, rows)?;
+            DestinationArgs::Rows(WideRowsLaunch::new(
+                to.words,
+                pitch,
+                to.placement,
+                format,
+                odd,
+                target,
+            ))
+        };
+        Ok(EpilogueLaunch::new(destination, formula, problem.run_len()))
     }
 
     fn launch(&self, output: &Buffer, epilogue: EpilogueLaunch) -> Result<()> {
@@ -234,5 +255,5 @@ pub(super) fn byte_matrix(layout: &Layout, dtype: DType) -> Option<ByteMatrix> {
     Some(ByteMatrix { offset, rows, bytes, pitch })
 }
 
-arguments!(ReadOnly: OperandLaunch => Operand, MappedLaunch => Mapped, ProblemLaunch => lowbit_kernels::ops::matmul::Problem);
+arguments!(ReadOnly: MappedLaunch => Mapped, ProblemLaunch => lowbit_kernels::ops::matmul::Problem);
 arguments!(ReadWrite: EpilogueLaunch => Epilogue);

@@ -4,17 +4,23 @@ mod host;
 mod host_operand;
 mod launch;
 mod op;
+mod pipeline;
 mod plan;
 mod problem;
+mod quantized;
+mod sample;
 mod self_check;
 mod shapes;
 
 pub use op::MatmulOp;
+pub use pipeline::PipelineArguments;
+pub use quantized::{QuantizedMatmul, QuantizedMatmulOp};
 
 use crate::error::{Error, Result};
 use crate::runtime::{Prepared, Runs};
 use crate::tensor::{Operand, Quantized, Spec, Tensor};
 use lowbit_formats::DType;
+use lowbit_kernels::tile::Activation;
 use plan::Plan;
 use problem::Problem;
 use std::fmt;
@@ -31,6 +37,7 @@ pub struct Matmul<'a> {
     alpha: f32,
     c: Option<(&'a Tensor, f32)>,
     bias: Option<&'a Tensor>,
+    activation: Option<Activation>,
     output: DType,
     groups: Option<&'a Tensor>,
     fast_accumulation: bool,
@@ -45,6 +52,7 @@ impl<'a> Matmul<'a> {
             alpha: 1.0,
             c: None,
             bias: None,
+            activation: None,
             output: DType::F32,
             groups: None,
             fast_accumulation: false,
@@ -64,6 +72,11 @@ impl<'a> Matmul<'a> {
     /// Adds a bias of shape `[N]` to every row.
     pub fn bias(self, bias: &'a Tensor) -> Self {
         Self { bias: Some(bias), ..self }
+    }
+
+    /// Applies a function to each result, after C and the bias and before any rounding.
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation: Some(activation), ..self }
     }
 
     /// Chooses the result's type: f32, f16 or bf16.
@@ -106,10 +119,10 @@ impl<'a> Matmul<'a> {
 
     /// The operation, without its inputs.
     pub fn op(&self) -> MatmulOp {
-        let Self { alpha, output, fast_accumulation, .. } = *self;
+        let Self { alpha, activation, output, fast_accumulation, .. } = *self;
         let (beta, bias, groups) =
             (self.c.map(|(_, beta)| beta), self.bias.is_some(), self.groups.is_some());
-        MatmulOp { alpha, beta, bias, groups, output, fast_accumulation }
+        MatmulOp { alpha, beta, bias, activation, groups, output, fast_accumulation }
     }
 
     /// The inputs, in the order in which [`Matmul::op`] takes them.

@@ -8,9 +8,10 @@ use crate::backend::Device;
 use crate::error::{Result, shape_error};
 use crate::ops::cast::{AlignedCopy, Staging};
 use crate::runtime::{Io, Launcher, Op, Prepared, Runs};
-use crate::tensor::{Operand, Spec, Tensor, row_alignment};
+use crate::tensor::{Operand, Output, Spec, Tensor, row_alignment};
 use lowbit_formats::DType;
 use lowbit_kernels::packing::RUN;
+use lowbit_kernels::tile::Activation;
 
 /// `D = alpha·A·Bᵀ + beta·C + bias`. [`Matmul`](super::Matmul) builds one from tensors, and says
 /// what each option does.
@@ -24,6 +25,8 @@ pub struct MatmulOp {
     pub beta: Option<f32>,
     /// Whether there is a bias.
     pub bias: bool,
+    /// What is applied to each result.
+    pub activation: Option<Activation>,
     /// Whether there are groups.
     pub groups: bool,
     /// The result's type: f32, f16 or bf16.
@@ -39,6 +42,7 @@ impl Default for MatmulOp {
             alpha: 1.0,
             beta: None,
             bias: false,
+            activation: None,
             groups: false,
             output: DType::F32,
             fast_accumulation: false,
@@ -96,8 +100,18 @@ impl MatmulPlan {
         device: &Device,
         runs: Runs,
     ) -> Result<Self> {
-        let mut problem = Problem::new(op, inputs, runs)?;
         let [output] = outputs else { return Err(shape_error!("a product has one output")) };
+        Self::of(Problem::new(op, inputs, runs)?, inputs, output, device, runs)
+    }
+
+    /// With [`Runs::Once`], `output` is new. The host cannot take a problem that quantizes.
+    pub(super) fn of(
+        mut problem: Problem,
+        inputs: &[Spec],
+        output: &Spec,
+        device: &Device,
+        runs: Runs,
+    ) -> Result<Self> {
         let (layout, on_gpu) = (output.layout(), device.backend().gpu());
         if problem.result.is_empty() {
             return Ok(Self {
@@ -112,11 +126,11 @@ impl MatmulPlan {
         // Kernels write pairs. One f32 of a pair can be left out, but not half a word.
         let in_pairs = problem.n.is_multiple_of(2) && layout.stays_aligned(2);
         let direct = match on_gpu {
-            _ if runs == Runs::Once => true,
-            Some(_) => in_pairs || op.output == DType::F32 && layout.col_stride() == 1,
+            _ if runs == Runs::Once || problem.quantized.is_some() => true,
+            Some(_) => in_pairs || problem.output == DType::F32 && layout.col_stride() == 1,
             None => problem.pitch() == problem.n && Staging::host_writes(output, problem.n),
         };
-        if runs == Runs::Many && direct {
+        if runs == Runs::Many && direct && problem.quantized.is_none() {
             (problem.placed, problem.odd_rows) = (true, !in_pairs);
         }
         let kernels = on_gpu.map(|gpu| Kernels::new(gpu, &problem, Plan::proven(gpu, &problem)?));
@@ -133,17 +147,22 @@ impl MatmulPlan {
         })
     }
 
-    fn run(&mut self, device: &Device, io: Io<MatmulOp>) -> Result<()> {
-        let (problem, output) = (&self.problem, &mut io.outputs[0]);
+    pub(super) fn run(
+        &mut self,
+        device: &Device,
+        inputs: &[Operand],
+        output: &mut Output,
+    ) -> Result<()> {
+        let problem = &self.problem;
         if problem.result.is_empty() {
             return Ok(());
         }
-        let codes = [self.x.codes(device, io.inputs[0])?, self.w.codes(device, io.inputs[1])?];
-        let operands = Operands::new(problem, codes, io.inputs)?;
+        let codes = [self.x.codes(device, inputs[0])?, self.w.codes(device, inputs[1])?];
+        let operands = Operands::new(problem, codes, inputs)?;
         let mut target = self.staging.target(output.reborrow())?;
         match &self.kernels {
             Some(kernels) => {
-                kernels.launch(device.launcher()?, problem, &operands, target.codes(), None)?
+                kernels.launch(device.launcher()?, problem, &operands, &mut target, None)?
             }
             None => host::matmul(problem, &operands, target.host_rows(problem.pitch())?)?,
         }
@@ -174,11 +193,11 @@ impl Op for MatmulOp {
     }
 
     fn launch(&self, plan: &mut MatmulPlan, gpu: &Launcher, io: Io<Self>) -> Result<()> {
-        plan.run(gpu.device(), io)
+        plan.run(gpu.device(), io.inputs, &mut io.outputs[0])
     }
 
     fn host(&self, plan: &mut MatmulPlan, io: Io<Self>) -> Result<()> {
-        plan.run(io.inputs[0].device(), io)
+        plan.run(io.inputs[0].device(), io.inputs, &mut io.outputs[0])
     }
 }
 

@@ -10,10 +10,10 @@ use crate::gpu::Gpu;
 use crate::tensor::storage_format;
 use lowbit_formats::{Block, DType};
 use lowbit_kernels::isa::Target;
-use lowbit_kernels::ops::matmul::{
-    BlockScales, MmaPlan, OperandType, Request, StreamedPlan, TiledPlan, WgmmaPlan,
-};
+use lowbit_kernels::ops::matmul::{StreamedPlan, TiledPlan};
 use lowbit_kernels::packing::{RUN, word_group};
+use lowbit_kernels::tile::ring::WgmmaPlan;
+use lowbit_kernels::tile::{BlockScales, OperandType, PipelinePlan, Request};
 
 /// Slices of K start on a multiple of every stage depth and block width.
 const SLICE_STEP: usize = 256;
@@ -26,7 +26,7 @@ const MAX_SLICES: usize = 1 << 15;
 pub(super) enum Kernel {
     Streamed(StreamedPlan),
     Tiled(TiledPlan),
-    Mma(MmaPlan),
+    Mma(PipelinePlan),
     Wgmma(WgmmaPlan),
 }
 
@@ -54,6 +54,20 @@ fn operand_type(operand: &OperandShape) -> OperandType {
     OperandType { format: storage_format(operand.types.dtype), scales, scale_rows }
 }
 
+impl Problem {
+    /// What the kernels' planners are told.
+    pub(super) fn request(&self, gpu: &Gpu, target: Target) -> Request {
+        Request {
+            x: operand_type(&self.x),
+            w: operand_type(&self.w),
+            m: self.m.div_ceil(self.groups.unwrap_or(1)),
+            fast_accumulation: self.fast_accumulation,
+            tuning: gpu.tuning,
+            target,
+        }
+    }
+}
+
 impl Kernel {
     /// The kernels on matrix instructions that take this product, fastest first.
     fn on_matrix_units(problem: &Problem, request: Request) -> impl Iterator<Item = Self> {
@@ -61,8 +75,11 @@ impl Kernel {
         let suits = request.m > 64
             && byte_matrix(&problem.x.layout, problem.x.types.dtype).is_some()
             && byte_matrix(&problem.w.layout, problem.w.types.dtype).is_some();
-        let specialised = suits.then(|| WgmmaPlan::new(&request)).flatten().map(Self::Wgmma);
-        let tensor = std::iter::once_with(move || MmaPlan::new(&request).map(Self::Mma));
+        let specialised = suits.then(|| WgmmaPlan::new(&request)).flatten();
+        let quantizes = problem.quantized.is_some();
+        let specialised = specialised
+            .map(|plan| Self::Wgmma(if quantizes { plan.with_room_for_exchange() } else { plan }));
+        let tensor = std::iter::once_with(move || PipelinePlan::new(&request).map(Self::Mma));
         specialised.into_iter().chain(tensor.flatten())
     }
 
@@ -83,6 +100,7 @@ impl Kernel {
             };
             return Self::Streamed(StreamedPlan { rows, cols, len, team, units, target });
         }
+        let shared_bytes = target.shared_bytes();
         match m {
             ..=16 => Self::Streamed(StreamedPlan {
                 rows: m.next_power_of_two().min(4),
@@ -92,8 +110,10 @@ impl Kernel {
                 units: 128,
                 target,
             }),
-            17..=64 => Self::Tiled(TiledPlan { tile_m: m.next_power_of_two(), tile_n: 64 }),
-            _ => Self::Tiled(TiledPlan { tile_m: 128, tile_n: 128 }),
+            17..=64 => {
+                Self::Tiled(TiledPlan { tile_m: m.next_power_of_two(), tile_n: 64, shared_bytes })
+            }
+            _ => Self::Tiled(TiledPlan { tile_m: 128, tile_n: 128, shared_bytes }),
         }
     }
 
@@ -106,12 +126,23 @@ impl Kernel {
         }
     }
 
+    /// Whether it can bring `len` adjacent outputs together in one unit.
+    pub(super) fn writes_runs_of(self, len: usize) -> bool {
+        match self {
+            _ if len == 2 => true,
+            Self::Streamed(_) => false,
+            Self::Tiled(plan) => plan.exchange().takes(len),
+            Self::Mma(plan) => plan.exchange().takes(len),
+            Self::Wgmma(plan) => plan.exchange().takes(len),
+        }
+    }
+
     /// The longest K that keeps a unit within the target's limit on loop iterations.
     fn longest(self, target: Target) -> usize {
         let (step, iterations) = match self {
             Self::Streamed(plan) => (plan.team * plan.len, 1),
             Self::Tiled(_) => (RUN, 2 + RUN / 4),
-            Self::Mma(plan) => (plan.depth, plan.stage_iterations()),
+            Self::Mma(plan) => (plan.depth(), plan.stage_iterations()),
             Self::Wgmma(plan) => (plan.wgmma.depth(), 1),
         };
         (target.max_iterations() / iterations).saturating_mul(step) / SLICE_STEP * SLICE_STEP
@@ -121,16 +152,7 @@ impl Kernel {
 impl Plan {
     /// The fastest plan that passes its self-check, or else [`Error::SelfCheck`].
     pub(super) fn proven(gpu: &Gpu, problem: &Problem) -> Result<Self> {
-        let (x, w, tuning) = (operand_type(&problem.x), operand_type(&problem.w), gpu.tuning);
-        let m = problem.m.div_ceil(problem.groups.unwrap_or(1));
-        let request = |target| Request {
-            x,
-            w,
-            m,
-            fast_accumulation: problem.fast_accumulation,
-            tuning,
-            target,
-        };
+        let (tuning, request) = (gpu.tuning, |target| problem.request(gpu, target));
         let native = request(gpu.target);
         let fast = Kernel::on_matrix_units(problem, native).map(|kernel| (kernel, native));
         let plain =
@@ -191,9 +213,12 @@ impl Plan {
         let (kernel, instruction, decodes, short_accumulator) = match self.kernel {
             Kernel::Streamed(_) => ("streamed", "f32 fma".to_owned(), narrow, false),
             Kernel::Tiled(_) => ("tiled", "f32 fma".to_owned(), narrow, false),
-            Kernel::Mma(plan) => {
-                ("tensor", plan.mma.to_string(), plan.decodes(), plan.mma.short_accumulator)
-            }
+            Kernel::Mma(plan) => (
+                "tensor",
+                plan.instruction().to_string(),
+                plan.decodes(),
+                plan.instruction().short_accumulator,
+            ),
             Kernel::Wgmma(plan) => {
                 ("specialised", plan.wgmma.to_string(), plan.swaps(), plan.wgmma.is_fp8())
             }

@@ -3,13 +3,14 @@
 use super::MatmulOp;
 use super::shapes::Shapes;
 use crate::error::{Result, shape_error};
-use crate::runtime::Runs;
+use crate::runtime::{Runs, run_len};
 use crate::tensor::{
     Axes, Layout, Operand, Scaling, Spec, Tensor, Types, check_signed, check_wide, merge,
     row_alignment,
 };
-use lowbit_formats::{Block, DType, Global};
+use lowbit_formats::{Block, DType, Global, Overflow, Scheme};
 use lowbit_kernels::packing::RUN;
+use lowbit_kernels::tile::Activation;
 use smallvec::SmallVec;
 use std::borrow::Cow;
 
@@ -34,13 +35,23 @@ pub(super) struct Problem {
     pub fast_accumulation: bool,
     pub alpha: f32,
     pub addends: Vec<Addend>,
+    pub activation: Option<Activation>,
     pub output: DType,
+    /// How the kernels quantize the result, if they do. It is then never written as `output`.
+    pub quantized: Option<Quantizing>,
     /// The layout of a new result, whose rows are [`Problem::pitch`] apart.
     pub result: Layout,
     /// Whether kernels follow the output's own layout, and not `result`.
     pub placed: bool,
     /// Whether a row of the output may start or end in the middle of a pair.
     pub odd_rows: bool,
+}
+
+/// How a result is quantized.
+#[derive(Clone, Copy, Hash)]
+pub(super) struct Quantizing {
+    pub scheme: Scheme,
+    pub overflow: Overflow,
 }
 
 /// An operand as the product reads it. Its rows are aligned to 16 bytes and 16 values, and padded
@@ -146,11 +157,18 @@ impl Problem {
             fast_accumulation: op.fast_accumulation,
             alpha: op.alpha,
             addends,
+            activation: op.activation,
             output: op.output,
+            quantized: None,
             result: Layout::pitched(result, pitch)?,
             placed: false,
             odd_rows: pitch % 2 == 1,
         })
+    }
+
+    /// The outputs that are written together: a pair, or a block of a quantized result.
+    pub(super) fn run_len(&self) -> usize {
+        self.quantized.map_or(2, |quantized| run_len(Some(quantized.scheme), self.n))
     }
 
     /// The distance between the rows of a new result.

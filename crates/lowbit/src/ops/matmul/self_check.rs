@@ -1,29 +1,22 @@
-//! The check of a product's plan, on inputs whose sums are exact in any order.
-//!
-//! Even rows of activations hold small integers, and so do the weights that they meet. Each odd row
-//! holds one value, which picks out a column of weights, to check how every code is decoded.
+//! The check of a product's plan, against the host.
 
 use super::host;
 use super::launch::Kernels;
 use super::plan::{Kernel, Plan};
-use super::problem::{Addend, OperandShape, Operands, Problem};
+use super::problem::{Operands, Problem, Quantizing};
+use super::quantized::write_rows;
+use super::sample::sample;
 use crate::backend::Device;
 use crate::error::Result;
 use crate::gpu::{Gpu, Tuning};
-use crate::runtime::Runs;
-use crate::runtime::self_check::samples::{self, random};
-use crate::runtime::self_check::{Finding, compare};
-use crate::tensor::{Operand, Types, Value};
-use lowbit_formats::{DType, codec};
+use crate::runtime::self_check::{Finding, compare, compare_by, samples};
+use crate::tensor::{Operand, Output, Quantized, Tensor, Types, Value, storage_format};
+use lowbit_formats::DType;
 use lowbit_kernels::isa::Target;
-use lowbit_kernels::ops::matmul::Request;
-use smallvec::smallvec;
+use lowbit_kernels::tile::{Activation, Request};
 
-/// Long enough to go round any ring of stages, and ragged.
-const K: usize = 1040;
-/// The first columns, where the weights run through their codes. Sixteen rows hold every code.
-const PICKED: usize = 16;
-const SCALES: &[f32] = &[0.5, 1.0, 1.5, 2.0];
+/// The amax for a sample's scales that span rows. Some of its results are beyond it.
+const AMAX: f32 = 96.0;
 
 /// A plan and all that its kernel is compiled for, whatever the shape.
 #[derive(Hash)]
@@ -33,92 +26,15 @@ struct Key {
     x: Types,
     w: Types,
     addends: Vec<DType>,
+    activation: Option<Activation>,
     output: DType,
+    quantized: Option<Quantizing>,
+    run_len: usize,
     grouped: bool,
     sliced: bool,
     placed: bool,
     odd_rows: bool,
     batch_axes: [usize; 2],
-}
-
-fn integer(stream: u32, place: usize) -> f32 {
-    (random(stream, place) % 7) as f32 - 3.0
-}
-
-/// The value of a narrow type's code, if it is finite. A wide type is read as it is, so an integer will do.
-fn value_of(dtype: DType, code: usize) -> f32 {
-    let narrow = dtype.format().filter(|format| format.is_narrow());
-    let value =
-        narrow.map(|format| f32::from_bits(codec::decode(code as u32 & format.mask(), format)));
-    value.filter(|value| value.is_finite()).unwrap_or(1.0 + (code % 3) as f32)
-}
-
-fn sample_operand(
-    like: Types,
-    shape: &[usize],
-    value: impl Fn(usize, usize) -> f32,
-) -> Result<Value> {
-    let codes = samples::tensor(like.dtype, shape, |place| value(place / K, place % K))?;
-    samples::scaled(codes.aligned()?, like, SCALES)
-}
-
-/// A product like `like`, and its inputs on the host. It has at least two tiles by two, and the last
-/// of each is ragged.
-fn sample(like: &Problem, (rows, cols): (usize, usize)) -> Result<(Problem, Vec<Value>)> {
-    let (m, n, grouped) =
-        (rows.max(2 * PICKED) + 3, cols.max(2 * PICKED) + 2 + like.n % 2, like.groups.is_some());
-    let (x_type, w_type) = (like.x.types.dtype, like.w.types.dtype);
-    let x = sample_operand(like.x.types, &[m, K], |row, col| match (row % 2, col) {
-        (0, PICKED..) => integer(4, row * K + col),
-        (1, _) if col == row / 2 % PICKED => value_of(x_type, random(5, row) as usize | 1),
-        _ => 0.0,
-    })?;
-    // A compiler with fast math may assume that there is no NaN or infinity, and lose them.
-    let has_nan = w_type.format().is_some_and(|format| format.has_nan());
-    let w_shape = if grouped { vec![2, n, K] } else { vec![n, K] };
-    let w = sample_operand(like.w.types, &w_shape, |row, col| match (row, col) {
-        (1, PICKED) if has_nan => f32::NAN,
-        (2, PICKED) if has_nan => f32::INFINITY,
-        (_, PICKED..) => integer(6, row * K + col),
-        _ => value_of(w_type, row * PICKED + col),
-    })?;
-    let mut inputs = vec![x, w];
-    for addend in &like.addends {
-        let value =
-            |place: usize| if (place / n).is_multiple_of(2) { integer(7, place) } else { 0.0 };
-        inputs.push(samples::tensor(addend.dtype, &[m, n], value)?.into());
-    }
-    if grouped {
-        inputs.push(Device::host().tensor(&[m as u32 - 2, 1], [2])?.into());
-    }
-
-    // The kernel is compiled for how many axes lead to a batch, so there are as many.
-    let operand = |input: &Value, like: &OperandShape| -> Result<_> {
-        let batches = match *Operand::from(input).shape() {
-            [groups, rows, _] => smallvec![(groups, rows)],
-            _ => smallvec![(1, 0); like.batches.len()],
-        };
-        Ok(OperandShape { batches, ..OperandShape::new(&input.spec(), &[], Runs::Once)? })
-    };
-    let addends = (2..).zip(&like.addends).map(|(input, like)| Addend {
-        input,
-        layout: inputs[input].spec().layout().clone(),
-        factor: 2.0,
-        ..*like
-    });
-    let problem = Problem {
-        x: operand(&inputs[0], &like.x)?,
-        w: operand(&inputs[1], &like.w)?,
-        batches: 1,
-        m,
-        n,
-        k: K,
-        groups: grouped.then_some(2),
-        alpha: -0.5,
-        addends: addends.collect(),
-        ..like.clone()
-    };
-    Ok((problem, inputs))
 }
 
 fn operands<'a>(problem: &Problem, inputs: &'a [Value]) -> Result<Operands<'a>> {
@@ -131,30 +47,83 @@ fn sum_class(sum: f32) -> u32 {
     if sum.is_finite() { (sum + 0.0).to_bits() } else { u32::MAX }
 }
 
-fn trial(like: &Problem, plan: &Plan, device: &Device) -> Result<Finding> {
-    let (gpu, (problem, inputs)) = (device.gpu()?, sample(like, plan.kernel.tile())?);
-    let copies = inputs.iter().map(|input| Operand::from(input).mirrored(device));
-    let (copies, flag) = (copies.collect::<Result<Vec<_>>>()?, device.zeros(DType::U32, [1])?);
-    let tuning = Tuning { slices: Some(plan.slices.min(2)), ..plan.request.tuning };
-    let planned = Plan::new(gpu, &problem, plan.kernel, Request { tuning, ..plan.request })?;
-    // A persistent kernel's one cube then goes from tile to tile.
-    let kernels = Kernels::new(gpu, &problem, Plan { multiprocessors: 1, ..planned })?;
+/// Devices differ in the last bits of `exp`, and so may round to neighbouring values.
+fn is_near(actual: f32, expected: f32, dtype: DType) -> bool {
+    let step = 0.5f32.powi(storage_format(dtype).mantissa_bits.min(12) as i32);
+    sum_class(actual) == sum_class(expected)
+        || (actual - expected).abs() <= step * expected.abs() + 1e-6
+}
 
+/// A sample on the device, and the plan that it tries.
+struct Trial<'a> {
+    device: &'a Device,
+    plan: &'a Plan,
+    inputs: Vec<Value>,
+    timeout_flag: Tensor,
+}
+
+impl Trial<'_> {
+    fn launch(&self, problem: &Problem, output: &mut Output) -> Result<()> {
+        let (gpu, plan) = (self.device.gpu()?, self.plan);
+        let tuning = Tuning { slices: Some(plan.slices.min(2)), ..plan.request.tuning };
+        let planned = Plan::new(gpu, problem, plan.kernel, Request { tuning, ..plan.request })?;
+        // A persistent kernel's one cube then goes from tile to tile.
+        let kernels = Kernels::new(gpu, problem, Plan { multiprocessors: 1, ..planned })?;
+        let (operands, flag) = (operands(problem, &self.inputs)?, self.timeout_flag.buffer());
+        kernels.launch(self.device.launcher()?, problem, &operands, output, Some(flag))
+    }
+
+    fn plain_result(&self, problem: &Problem) -> Result<Tensor> {
+        let (shape, pitch) = ([problem.m, problem.n], problem.pitch());
+        let mut result =
+            samples::output(self.device, problem.output, shape, pitch, problem.placed)?;
+        self.launch(&Problem { quantized: None, ..problem.clone() }, &mut result.output()?)?;
+        Ok(result)
+    }
+
+    /// Compares the kernel's quantized result with what the host makes of `values`.
+    fn quantizes(&self, problem: &Problem, how: Quantizing, values: &Tensor) -> Result<Finding> {
+        let host = Device::host();
+        let mut expected = match how.scheme.shares_scales_between_rows() {
+            true => Quantized::zeros_with_amax(&host, how.scheme, values.shape(), AMAX)?,
+            false => Quantized::zeros(&host, how.scheme, values.shape())?,
+        };
+        let mut actual = Operand::from(&expected).mirrored(self.device)?;
+        self.launch(problem, &mut actual.output()?)?;
+        write_rows(&values.mirrored(&host)?, &mut expected.output()?, how.overflow)?;
+        let parts = |operand: Operand| operand.parts().cloned().collect::<Vec<_>>();
+        compare(&parts((&actual).into()), &parts((&expected).into()), sum_class)
+    }
+
+    fn judge(&self, problem: &Problem, mut expected: Tensor) -> Result<Finding> {
+        if problem.activation.is_some_and(|activation| activation != Activation::Relu) {
+            let actual = self.plain_result(problem)?;
+            let near = |actual, expected| is_near(actual, expected, problem.output);
+            let finding = compare_by(std::slice::from_ref(&actual), &[expected], near)?;
+            if problem.quantized.is_none() || !matches!(finding, Finding::Right) {
+                return Ok(finding);
+            }
+            // A last bit can decide a code, so the codes must follow the device's own values.
+            expected = actual;
+        }
+        match problem.quantized {
+            Some(how) => self.quantizes(problem, how, &expected),
+            None => compare(&[self.plain_result(problem)?], &[expected], sum_class),
+        }
+    }
+}
+
+fn trial(like: &Problem, plan: &Plan, device: &Device) -> Result<Finding> {
+    let (problem, inputs) = sample(like, plan.kernel.tile())?;
     let (shape, pitch) = ([problem.m, problem.n], problem.pitch());
-    let actual = samples::output(device, problem.output, shape, pitch, problem.placed)?;
-    kernels.launch(
-        device.launcher()?,
-        &problem,
-        &operands(&problem, &copies)?,
-        &actual,
-        Some(flag.buffer()),
-    )?;
     let mut expected = samples::output(&Device::host(), problem.output, shape, pitch, false)?;
     host::matmul(&problem, &operands(&problem, &inputs)?, expected.output()?.host_rows(pitch)?)?;
-    match flag.to_vec::<u32>()?[..] {
-        [0] => compare(&[actual], &[expected], sum_class),
-        _ => Ok(Finding::TimedOut),
-    }
+
+    let copies = inputs.iter().map(|input| Operand::from(input).mirrored(device));
+    let (inputs, timeout_flag) = (copies.collect::<Result<_>>()?, device.zeros(DType::U32, [1])?);
+    let trial = Trial { device, plan, inputs, timeout_flag };
+    let finding = trial.judge(&problem, expected)?;
+    Ok(if trial.timeout_flag.to_vec::<u32>()? == [0] { finding } else { Finding::TimedOut })
 }
 
 impl Gpu {
@@ -166,7 +135,10 @@ impl Gpu {
             x: problem.x.types,
             w: problem.w.types,
             addends: problem.addends.iter().map(|addend| addend.dtype).collect(),
+            activation: problem.activation,
             output: problem.output,
+            quantized: problem.quantized,
+            run_len: problem.run_len(),
             grouped: problem.groups.is_some(),
             sliced: plan.slices > 1,
             placed: problem.placed,

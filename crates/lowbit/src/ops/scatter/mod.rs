@@ -7,6 +7,7 @@ mod reach;
 mod storage;
 
 pub use cache::Cache;
+pub(crate) use storage::check_needs_no_scale;
 
 use super::exact::ExactOp;
 use crate::backend::Device;
@@ -151,7 +152,7 @@ impl Op for ScatterRowsOp {
         _: &[Operand],
     ) -> Result<Self::Plan> {
         // A new cache would have scales that nobody chose.
-        self.cache.scheme().map_or(Ok(()), storage::check_needs_no_scale)?;
+        self.cache.scheme().map_or(Ok(()), check_needs_no_scale)?;
         self.plan(inputs, outputs, device)
     }
 

@@ -8,7 +8,7 @@ use lowbit_formats::scale::{global_scale, scale_code};
 use lowbit_formats::{DType, Scheme, codec::ONE, exact::Floats};
 
 /// Refuses a scheme in which rows cannot be written until the caller has given a scale.
-pub(super) fn check_needs_no_scale(scheme: Scheme) -> Result<()> {
+pub(crate) fn check_needs_no_scale(scheme: Scheme) -> Result<()> {
     if scheme.shares_scales_between_rows() {
         return Err(Error::Scales(format!(
             "{scheme} has a scale that spans rows, which cannot be known before they are written: give the largest magnitude to `Quantized::zeros_with_amax`, or the scales to `Quantized::zeros_with_scales`"

@@ -33,16 +33,28 @@ pub(crate) fn compare(
     expected: &[Tensor],
     class: fn(f32) -> u32,
 ) -> Result<Finding> {
-    let bits = |tensor: &Tensor| -> Result<Vec<u32>> {
+    compare_by(actual, expected, |actual, expected| class(actual) == class(expected))
+}
+
+/// Compares tensors with the host's, where `agree` judges each value beside the host's.
+pub(crate) fn compare_by(
+    actual: &[Tensor],
+    expected: &[Tensor],
+    agree: impl Fn(f32, f32) -> bool,
+) -> Result<Finding> {
+    let values = |tensor: &Tensor| -> Result<Vec<f32>> {
         let (copy, mut values) = (tensor.mirrored(&Device::host())?, vec![0.0; tensor.len()]);
         let reader = Operand::from(&copy).reader()?;
         for (row, values) in values.chunks_mut(copy.layout().cols().max(1)).enumerate() {
             reader.values(row, 0, values)?;
         }
-        Ok(values.into_iter().map(class).collect())
+        Ok(values)
     };
-    let all = |tensors: &[Tensor]| tensors.iter().map(bits).collect::<Result<Vec<_>>>();
-    Ok(if all(actual)? == all(expected)? { Finding::Right } else { Finding::Wrong })
+    let all = |tensors: &[Tensor]| tensors.iter().map(values).collect::<Result<Vec<_>>>();
+    let (actual, expected) = (all(actual)?.concat(), all(expected)?.concat());
+    let right = actual.len() == expected.len()
+        && std::iter::zip(actual, expected).all(|(a, b)| agree(a, b));
+    Ok(if right { Finding::Right } else { Finding::Wrong })
 }
 
 impl Gpu {

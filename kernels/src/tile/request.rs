@@ -2,6 +2,7 @@
 
 use crate::isa::Target;
 use crate::packing::RUN;
+use crate::view::{ScaleType, ViewType};
 use lowbit_formats::Format;
 
 /// How an operand's scales change along K.
@@ -28,21 +29,35 @@ pub struct OperandType {
 
 impl OperandType {
     /// The adjacent runs that share a scale which is folded into their values, if there is one.
-    pub(super) fn folded_runs(self) -> Option<usize> {
+    pub fn folded_runs(self) -> Option<usize> {
         if let BlockScales::Folded(every) = self.scales { Some(every / RUN) } else { None }
     }
 
-    pub(super) fn is_folded(self) -> bool {
+    /// Whether its scales are multiplied into its values.
+    pub fn is_folded(self) -> bool {
         self.folded_runs().is_some()
     }
 
     /// Whether its scales are applied to sums.
-    pub(super) fn scales_sums(self) -> bool {
+    pub fn scales_sums(self) -> bool {
         matches!(self.scales, BlockScales::Promoted(_))
     }
 
+    /// Whether a view's codes, and its scales along K, are of this type.
+    pub fn describes(self, view: ViewType) -> bool {
+        let fits = |scales: ScaleType| match self.scales {
+            BlockScales::None => scales.width.is_none(),
+            BlockScales::Folded(every) => {
+                scales.width.is_none_or(|width| width == every)
+                    && matches!(scales.format, Format::E8M0 | Format::E4M3)
+            }
+            BlockScales::Promoted(every) => scales.width.is_none_or(|width| width == every),
+        };
+        self.format == view.format && view.scales.is_none_or(fits)
+    }
+
     /// Whether sums over `depth` values have one scale.
-    pub(super) fn is_steady_over(self, depth: usize) -> bool {
+    pub fn is_steady_over(self, depth: usize) -> bool {
         !matches!(self.scales, BlockScales::Promoted(every) if every < depth)
     }
 }

@@ -1,4 +1,5 @@
-//! The stages that a producer fills through the copy engine, and consumers empty.
+//! Hopper's ring: the stages that a producer fills through the copy engine, and consumers empty.
+//! It is for a kernel that calls [`wgmma`](crate::isa::wgmma) itself, as `wgmma_product` does.
 //!
 //! Each stage has two barriers. `full` completes when its bytes have landed, and `empty` when every
 //! consuming wave has finished with it. Each unit walks the ring with a stage and a phase of its own.
@@ -6,32 +7,41 @@
 //! A unit whose wait has run out of time no longer waits, signals or copies. It runs on to the end
 //! of the kernel, and so does every other unit once its own wait has run out.
 
-use super::wgmma_plan::{ALIGNMENT, CONSUMERS, WgmmaPlan};
-use super::work::{Operand, Work};
+mod plan;
+
+pub use plan::{CONSUMERS, WgmmaPlan};
+
+use super::Work;
 use crate::Words;
 use crate::isa::barrier::{BARRIER_BYTES, Signal, Watchdog, signal, wait};
 use crate::isa::tma::{TileMap, address, start_tile_copy};
 use crate::isa::wgmma::WARPGROUP;
 use crate::packing::word_of;
+use crate::view::AnyView;
 use cubecl::prelude::*;
+use plan::ALIGNMENT;
 
 const WAVE: usize = 32;
 
 /// An operand, and the way that the engine reads its codes.
 #[derive(CubeType, CubeLaunch)]
 pub struct Mapped {
-    pub(super) operand: Operand,
+    /// The operand.
+    pub view: AnyView,
     map: TileMap,
 }
 
+/// The stages, and one unit's place among them.
 #[derive(CubeType)]
-pub(super) struct Ring {
+pub struct Ring {
+    /// The memory of the stages and their barriers.
     pub shared: Words,
     stage: usize,
     /// The parity of the current lap.
     phase: u32,
     /// Whether all of this unit's waits have ended in time.
     in_time: bool,
+    /// Its shape.
     #[cube(comptime)]
     pub plan: WgmmaPlan,
 }
@@ -69,11 +79,14 @@ impl Ring {
         self.full(stage) + BARRIER_BYTES as u32
     }
 
-    /// Where the current stage's tiles of A and of B start, in bytes.
-    pub fn tiles(&self) -> (usize, usize) {
-        let plan = comptime![self.plan];
-        let start = self.stage * plan.stage_bytes();
-        (start, start + plan.a_copy().size())
+    /// Where the current stage's tile of A starts in [`Ring::shared`], in bytes.
+    pub fn a_tile(&self) -> usize {
+        self.stage * comptime![self.plan.stage_bytes()]
+    }
+
+    /// The same for its tile of B.
+    pub fn b_tile(&self) -> usize {
+        self.a_tile() + comptime![self.plan.a_copy().size()]
     }
 
     fn advance(&mut self) {
@@ -91,13 +104,13 @@ impl Ring {
             self.in_time = wait(self.empty(self.stage), self.phase ^ 1, watchdog);
         }
         if self.in_time {
-            let (full, (a_tile, b_tile)) = (self.full(self.stage), self.tiles());
+            let (full, a_tile, b_tile) = (self.full(self.stage), self.a_tile(), self.b_tile());
             signal(Signal::ArriveExpecting, full, plan.stage_bytes() as u32);
             let (a_row, b_row) = (work.row(plan.a_role, 0usize), work.row(plan.b_role(), 0usize));
             let (a_col, b_col) = (word_of(k, plan.a.format) * 4, word_of(k, plan.b.format) * 4);
             let (a_to, b_to) = (address(&self.shared, a_tile), address(&self.shared, b_tile));
-            start_tile_copy(&a.map, &a.operand.codes.words, a_row, a_col, a_to, full);
-            start_tile_copy(&b.map, &b.operand.codes.words, b_row, b_col, b_to, full);
+            start_tile_copy(&a.map, &a.view.codes.words, a_row, a_col, a_to, full);
+            start_tile_copy(&b.map, &b.view.codes.words, b_row, b_col, b_to, full);
         }
         self.advance();
     }

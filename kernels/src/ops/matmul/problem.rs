@@ -1,7 +1,7 @@
-//! Which part of a product a cube computes.
+//! Dividing a batch of products between cubes.
 
-use crate::input::{Axis, scale_or_one, strided};
-use crate::{Input, Scales};
+use crate::tile::Work;
+use crate::view::{Axis, Input, strided};
 use cubecl::prelude::*;
 
 /// Row tiles that sweep the weights together, so that both operands are reused from L2.
@@ -26,20 +26,23 @@ pub struct Problem {
     pub(super) cubes: usize,
 }
 
-/// One cube's tile of the output, and its slice of K.
+/// The matrix of a batch or a group that holds some tile.
 #[derive(CubeType)]
-pub(super) struct Work {
-    /// The tile's first row and column in its matrix.
-    pub m_start: usize,
-    pub n_start: usize,
-    pub k_start: usize,
-    pub k_end: usize,
-    pub m: usize,
-    pub n: usize,
-    x_first: usize,
-    w_first: usize,
-    /// The output row of the matrix's first. Each slice has its own copy of the output.
-    pub output_first: usize,
+struct Matrix {
+    /// The work that covers all of it.
+    whole: Work,
+    /// The tile's number in it.
+    tile: usize,
+}
+
+/// Some adjacent outputs of one row.
+#[derive(CubeType)]
+pub(super) struct Piece {
+    pub batch: usize,
+    /// The row in its batch's matrix, and among the rows of all batches.
+    pub row: usize,
+    pub output_row: usize,
+    pub col: usize,
 }
 
 #[cube]
@@ -58,10 +61,11 @@ impl Problem {
         #[comptime] tile_m: usize,
         #[comptime] tile_n: usize,
     ) -> Work {
-        let (slices, rows) = self.slices();
+        let (slices, rows) = (self.slices(), self.rows());
         let (slice, tile) = (number % slices, number / slices);
         let across = (self.n + (tile_n - 1)) / tile_n;
-        let (whole, tile) = self.matrix_of(tile, across, cursor, tile_m);
+        let matrix = self.matrix_of(tile, across, cursor, tile_m);
+        let (whole, tile) = (matrix.whole, matrix.tile);
 
         let down = (whole.m + (tile_m - 1)) / tile_m;
         let first_row_tile = tile / (across * ROW_TILES_TOGETHER) * ROW_TILES_TOGETHER;
@@ -85,24 +89,25 @@ impl Problem {
             n: self.n,
             x_first: whole.x_first,
             w_first: whole.w_first,
+            // Each slice has its own copy of the output.
             output_first: slice * rows + whole.output_first,
         }
     }
 
-    /// The work of the matrix that holds a tile, and the tile's number in it.
+    /// The matrix that holds a tile.
     fn matrix_of(
         &self,
         tile: usize,
         across: usize,
         cursor: &mut Cursor,
         #[comptime] tile_m: usize,
-    ) -> (Work, usize) {
+    ) -> Matrix {
         #[comptime]
         match &self.groups {
             ComptimeOption::Some(sizes) => self.group(sizes, tile, across, cursor, tile_m),
             ComptimeOption::None => {
                 let tiles = (self.m + (tile_m - 1)) / tile_m * across;
-                (self.whole(tile / tiles), tile % tiles)
+                Matrix { whole: self.whole(tile / tiles), tile: tile % tiles }
             }
         }
     }
@@ -116,7 +121,7 @@ impl Problem {
         across: usize,
         cursor: &mut Cursor,
         #[comptime] tile_m: usize,
-    ) -> (Work, usize) {
+    ) -> Matrix {
         let mut rows = self.group_rows(sizes, cursor.group, cursor.first_row);
         while cursor.group < sizes.cols
             && tile >= cursor.first_tile + (rows + (tile_m - 1)) / tile_m * across
@@ -139,7 +144,7 @@ impl Problem {
             w_first: usize::min(cursor.group, sizes.cols - 1) * self.n,
             output_first: first,
         };
-        (whole, tile - cursor.first_tile)
+        Matrix { whole, tile: tile - cursor.first_tile }
     }
 
     fn group_rows(&self, sizes: &Input, group: usize, first_row: usize) -> usize {
@@ -162,16 +167,22 @@ impl Problem {
         }
     }
 
-    /// The batch, row and first column of output pair number `pair`, and whether it exists.
-    pub(super) fn pair(&self, pair: usize) -> (usize, usize, usize, bool) {
-        let across = (self.n + 1) / 2;
-        let row = pair / across;
-        (row / self.m, row % self.m, pair % across * 2, row < self.batches * self.m)
+    /// Piece number `number`, when each row of the output is cut into pieces of `len`.
+    pub(super) fn piece(&self, number: usize, #[comptime] len: usize) -> Piece {
+        let across = (self.n + (len - 1)) / len;
+        let output_row = number / across;
+        let (batch, row) = (output_row / self.m, output_row % self.m);
+        Piece { batch, row, output_row, col: number % across * len }
     }
 
-    /// The slices of K, and the output rows of each.
-    pub(super) fn slices(&self) -> (usize, usize) {
-        ((self.k + self.slice_len - 1) / self.slice_len, self.batches * self.m)
+    /// The slices of K.
+    pub(super) fn slices(&self) -> usize {
+        (self.k + self.slice_len - 1) / self.slice_len
+    }
+
+    /// The rows of the output, over all batches.
+    pub(super) fn rows(&self) -> usize {
+        self.batches * self.m
     }
 }
 
@@ -189,58 +200,5 @@ impl Cursor {
     /// A cursor at the first group. The result must be bound as mutable.
     pub fn start() -> Cursor {
         Cursor { group: 0usize, first_row: 0usize, first_tile: 0usize }
-    }
-}
-
-/// Which operand of a product.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Role {
-    Activations,
-    Weights,
-}
-
-#[cube]
-impl Work {
-    /// The operand's row for row `offset` of the tile. Past the edge it is the last row, whose
-    /// products are computed again and dropped.
-    pub fn row(&self, #[comptime] role: Role, offset: usize) -> usize {
-        match role {
-            Role::Activations => self.x_first + usize::min(self.m_start + offset, self.m - 1),
-            Role::Weights => self.w_first + usize::min(self.n_start + offset, self.n - 1),
-        }
-    }
-}
-
-/// An operand: aligned rows of codes, and their scales if those change along K.
-#[derive(CubeType, CubeLaunch)]
-pub struct Operand {
-    pub(super) codes: Input,
-    pub(super) scales: ComptimeOption<Scales>,
-}
-
-#[cube]
-impl Operand {
-    /// The scale at a row and column, or 1.
-    pub(super) fn scale(&self, row: usize, col: usize) -> f32 {
-        scale_or_one(&self.scales, row, col)
-    }
-
-    /// The scaled values of `len` packed codes, which came from a row and column.
-    pub(super) fn values(
-        &self,
-        words: &Array<u32>,
-        row: usize,
-        col: usize,
-        #[comptime] len: usize,
-    ) -> Array<f32> {
-        let mut values = self.codes.decode(words, len);
-        if self.scales.is_some().comptime() {
-            let scale = self.scale(row, col);
-            #[unroll]
-            for i in 0..len {
-                values[i] *= scale;
-            }
-        }
-        values
     }
 }

@@ -1,23 +1,34 @@
 //! An operand's tiles in shared memory, as packed codes, in a ring of stages.
 
-use super::mma_plan::{Feed, MmaPlan};
-use super::work::{Operand, Role, Work};
+use super::plan::{Feed, PipelinePlan};
 use crate::Words;
 use crate::isa::{convert::halve_as_fnuz, copy::start_copy, mma::BAND};
 use crate::packing::{RUN, access_width, copy, part, word_of, words_for};
+use crate::require;
+use crate::tile::{Exchange, Role, Work};
+use crate::view::AnyView;
 use cubecl::prelude::*;
 
 /// Copies move *chunks* of four words.
 #[derive(CubeType)]
-pub(super) struct Stages {
-    shared: Words,
+pub(super) struct Stages<'a> {
+    pub view: &'a AnyView,
+    pub work: &'a Work,
+    pub shared: Words,
     #[cube(comptime)]
     pub role: Role,
     #[cube(comptime)]
-    pub plan: MmaPlan,
+    pub plan: PipelinePlan,
 }
 
-impl MmaPlan {
+/// Where a chunk lies in a stage.
+#[derive(CubeType)]
+struct Chunk {
+    row: usize,
+    word: usize,
+}
+
+impl PipelinePlan {
     /// The chunks in one row of a stage.
     fn row_chunks(self, role: Role) -> usize {
         words_for(self.depth, self.operand(role).format) / 4
@@ -37,6 +48,23 @@ impl MmaPlan {
         self.target.copies_asynchronously() && self.feed(role) != Feed::Halved
     }
 
+    fn words(self, role: Role) -> usize {
+        4 * self.stages * self.stage_chunks(role)
+    }
+
+    /// The operand whose stages the epilogue may reuse: the one with more of them.
+    pub(super) fn lender(self) -> Role {
+        let (x, w) = (Role::Activations, Role::Weights);
+        if self.words(w) > self.words(x) { w } else { x }
+    }
+
+    /// How the units regroup their sums for a quantized output.
+    pub fn exchange(self) -> Exchange {
+        let role = self.lender();
+        let width = access_width(RUN, self.operand(role).format);
+        Exchange::reusing(self.tile(), self.units(), self.words(role), width)
+    }
+
     /// The shared memory of all stages.
     pub(super) fn stage_bytes(self) -> usize {
         16 * self.stages * (self.stage_chunks(Role::Activations) + self.stage_chunks(Role::Weights))
@@ -44,14 +72,23 @@ impl MmaPlan {
 }
 
 #[cube]
-impl Stages {
-    pub fn new(#[comptime] role: Role, #[comptime] plan: MmaPlan) -> Stages {
+impl<'a> Stages<'a> {
+    pub fn new(
+        view: &'a AnyView,
+        work: &'a Work,
+        #[comptime] role: Role,
+        #[comptime] plan: PipelinePlan,
+    ) -> Stages<'a> {
+        let whole_chunks = comptime![view.codes.aligned && view.codes.words.width.words() % 4 == 0];
+        require(
+            comptime![whole_chunks && plan.operand(role).describes(view.kind)],
+            comptime![
+                "a pipeline takes the views that `Launcher::pipeline` gave with its plan"
+                    .to_owned()
+            ],
+        );
         let width = comptime![access_width(RUN, plan.operand(role).format)];
-        Stages {
-            shared: Words::shared(4 * plan.stages * plan.stage_chunks(role), width),
-            role,
-            plan,
-        }
+        Stages::<'a> { view, work, shared: Words::shared(plan.words(role), width), role, plan }
     }
 
     /// Where word `word` of a row lies. Chunks are permuted by the row, so that eight rows which
@@ -65,7 +102,7 @@ impl Stages {
     }
 
     /// The tile's row that a row of a stage holds. A lane's rows of weights are adjacent in the
-    /// tile, and a strip apart here, so that both operands are read in the same pattern.
+    /// tile, and a fragment apart here, so that both operands are read in the same pattern.
     pub fn tile_row(&self, row: usize) -> usize {
         let mma = comptime![self.plan.mma];
         if comptime![self.role == Role::Weights && mma.band_rows() > 1] {
@@ -75,14 +112,14 @@ impl Stages {
         }
     }
 
-    /// The row and first word of this unit's chunk number `i`. Surplus ones repeat the last.
-    fn chunk(&self, #[comptime] i: usize) -> (usize, usize) {
+    /// This unit's chunk number `i`. Surplus ones repeat the last.
+    fn chunk(&self, #[comptime] i: usize) -> Chunk {
         let (role, plan) = comptime![(self.role, self.plan)];
         let (total, per_row) = (plan.stage_chunks(role), plan.row_chunks(role));
         let chunk = UNIT_POS as usize + i * plan.units();
         let chunk =
             if (i + 1) * plan.units() > total { usize::min(chunk, total - 1) } else { chunk };
-        (chunk / per_row, chunk % per_row * 4)
+        Chunk { row: chunk / per_row, word: chunk % per_row * 4 }
     }
 
     /// Whether this unit's chunk number `i` is its own to write.
@@ -94,32 +131,28 @@ impl Stages {
 
     /// Starts loading the tile at column `k` into a stage. Past the end of the slice it is zero.
     /// What is returned goes to [`Stages::finish_load`].
-    pub fn start_load(
-        &mut self,
-        operand: &Operand,
-        work: &Work,
-        stage: usize,
-        k: usize,
-    ) -> Array<u32> {
+    pub fn start_load(&mut self, stage: usize, k: usize) -> Array<u32> {
         let (role, plan) = comptime![(self.role, self.plan)];
         let format = plan.operand(role).format;
-        let end = word_of((work.k_end + (RUN - 1)) / RUN * RUN, format);
+        let end = word_of((self.work.k_end + (RUN - 1)) / RUN * RUN, format);
         let mut held = Array::<u32>::new(4 * plan.unit_chunks(role));
         #[unroll]
         for i in 0..plan.unit_chunks(role) {
-            let (row, word) = self.chunk(i);
-            let along = word_of(k, format) + word;
+            let chunk = self.chunk(i);
+            let along = word_of(k, format) + chunk.word;
             let present = along < end;
-            let row_start =
-                word_of(operand.codes.index(work.row(role, self.tile_row(row)), 0usize), format);
+            let row_start = word_of(
+                self.view.codes.index(self.work.row(role, self.tile_row(chunk.row)), 0usize),
+                format,
+            );
             let from = row_start + select(present, along, 0usize);
             if plan.copies_directly(role) {
                 if self.owns(i) {
-                    let to = self.place(stage, row, word);
+                    let to = self.place(stage, chunk.row, chunk.word);
                     start_copy(
                         &mut self.shared,
                         to,
-                        &operand.codes.words,
+                        &self.view.codes.words,
                         from,
                         present,
                         plan.target,
@@ -127,7 +160,7 @@ impl Stages {
                 }
             } else {
                 copy::<u32>(
-                    &operand.codes.words.read_if(present, from, 4usize),
+                    &self.view.codes.words.read_if(present, from, 4usize),
                     0usize,
                     &mut held,
                     4 * i,
@@ -144,7 +177,7 @@ impl Stages {
         if !plan.copies_directly(role) {
             #[unroll]
             for i in 0..plan.unit_chunks(role) {
-                let (row, word) = self.chunk(i);
+                let chunk = self.chunk(i);
                 let mut words = part::<u32>(held, 4 * i, 4usize);
                 if comptime![plan.feed(role) == Feed::Halved] {
                     #[unroll]
@@ -153,7 +186,7 @@ impl Stages {
                     }
                 }
                 if self.owns(i) {
-                    let to = self.place(stage, row, word);
+                    let to = self.place(stage, chunk.row, chunk.word);
                     self.shared.write(to, &words, 4usize);
                 }
             }

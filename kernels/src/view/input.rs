@@ -4,7 +4,7 @@ use crate::isa::{Target, convert::decode};
 use crate::packing::{RUN, copy, put_code, require_whole_words, word_of, words_for};
 use crate::{Words, require};
 use cubecl::prelude::*;
-use lowbit_formats::{Block, Format, Global, codec, scale::block_scale};
+use lowbit_formats::{Format, codec};
 
 /// One of a tensor's leading axes.
 #[derive(CubeType, CubeLaunch, Clone)]
@@ -66,13 +66,13 @@ pub struct Located {
 #[cube]
 impl Input {
     /// The index in the buffer of a value.
-    pub(crate) fn index(&self, row: usize, col: usize) -> usize {
+    pub fn index(&self, row: usize, col: usize) -> usize {
         let along = if comptime![self.aligned] { col } else { col * self.col_stride };
         self.offset + strided(&self.row_axes, row) + along
     }
 
     /// The code of one value.
-    pub(crate) fn code(&self, row: usize, col: usize) -> u32 {
+    pub fn code(&self, row: usize, col: usize) -> u32 {
         let format = comptime![self.format];
         let index = self.index(row, col);
         let word = word_of(index, format);
@@ -87,7 +87,7 @@ impl Input {
     }
 
     /// Replaces the code of one value. Unless a code is a whole word, the memory must be atomic.
-    pub(crate) fn set_code(&mut self, row: usize, col: usize, code: u32) {
+    pub(super) fn set_code(&mut self, row: usize, col: usize, code: u32) {
         let format = comptime![self.format];
         let index = self.index(row, col);
         let (word, shift) = (word_of(index, format), (index % 32) as u32 * format.bits() % 32);
@@ -106,7 +106,7 @@ impl Input {
     }
 
     /// The bits, as an f32, of one value.
-    pub(crate) fn bits(&self, row: usize, col: usize) -> u32 {
+    pub fn bits(&self, row: usize, col: usize) -> u32 {
         codec::decode(self.code(row, col), comptime![self.format])
     }
 
@@ -134,7 +134,7 @@ impl Input {
     }
 
     /// [`Input::load_packed`], where an `aligned` input's rows are known to be whole pieces of `len`.
-    pub(crate) fn load_piece(&self, row: usize, col: usize, #[comptime] len: usize) -> Array<u32> {
+    pub fn load_piece(&self, row: usize, col: usize, #[comptime] len: usize) -> Array<u32> {
         let format = comptime![self.format];
         let count = comptime![words_for(len, format)];
         if comptime![self.aligned] {
@@ -190,117 +190,5 @@ impl Input {
     /// The values of `len` packed codes of this input.
     pub fn decode(&self, words: &Array<u32>, #[comptime] len: usize) -> Array<f32> {
         decode(words, len, comptime![self.format], comptime![self.target])
-    }
-}
-
-/// The scales of a quantized tensor, looked up by the position of a value.
-#[derive(CubeType, CubeLaunch)]
-pub struct Scales {
-    /// One for each block.
-    pub stored: Input,
-    global: ComptimeOption<Input>,
-    /// The rows of each matrix. Tiles do not span matrices.
-    height: usize,
-    #[cube(comptime)]
-    block: Block,
-    #[cube(comptime)]
-    convention: Option<Global>,
-    /// Whether what is stored is the scale's reciprocal.
-    #[cube(comptime)]
-    inverted: bool,
-}
-
-#[cube]
-impl Scales {
-    /// The row and column of the stored scale for a value. A column past the end gets the last block's.
-    fn place(&self, row: usize, col: usize) -> (usize, usize) {
-        let block = comptime![self.block];
-        match block {
-            Block::Tensor => (0usize.runtime(), 0usize.runtime()),
-            Block::Row => (row, 0usize.runtime()),
-            Block::Tile { rows, cols } => {
-                let (rows, cols) = comptime![(rows as usize, cols as usize)];
-                let block_row = if rows == 1 {
-                    row
-                } else {
-                    row / self.height * ((self.height + (rows - 1)) / rows)
-                        + row % self.height / rows
-                };
-                (block_row, usize::min(col / cols, self.stored.cols - 1))
-            }
-        }
-    }
-
-    /// The bits of the f32 that multiplies the code at a row and column. A column past the end
-    /// gets the last block's.
-    pub fn bits(&self, row: usize, col: usize) -> u32 {
-        let (row, col) = self.place(row, col);
-        self.with_global(self.stored.bits(row, col))
-    }
-
-    /// The word that holds the stored scale for a value, and the bit at which it starts there.
-    /// Nothing here waits for the load.
-    pub fn fetch(&self, row: usize, col: usize) -> (u32, u32) {
-        let (row, col) = self.place(row, col);
-        let format = comptime![self.stored.format];
-        if 32 % format.bits() == 0 {
-            let index = self.stored.index(row, col);
-            let shift = (index % 32) as u32 * format.bits() % 32;
-            (self.stored.words.get(word_of(index, format)), shift)
-        } else {
-            (self.stored.code(row, col), 0u32.runtime())
-        }
-    }
-
-    /// The bits, as an f32, of the stored scale in the low bits of `code`.
-    pub fn decode(&self, code: u32) -> u32 {
-        let format = comptime![self.stored.format];
-        codec::decode(code & format.mask(), format)
-    }
-
-    /// The bits of the scale that a stored one stands for, with any whole-tensor scale applied.
-    pub fn with_global(&self, stored: u32) -> u32 {
-        let floats = comptime![self.stored.target.floats()];
-        if comptime![self.inverted] {
-            block_scale(codec::ONE, stored, comptime![Some(Global::Divides)], floats)
-        } else {
-            block_scale(stored, self.global_bits(), comptime![self.convention], floats)
-        }
-    }
-
-    /// The bits of the whole-tensor scale, or of 1 if there is none.
-    pub fn global_bits(&self) -> u32 {
-        global_bits(&self.global)
-    }
-
-    /// Replaces the stored scale for a value.
-    pub(crate) fn set_code(&mut self, row: usize, col: usize, code: u32) {
-        let (row, col) = self.place(row, col);
-        self.stored.set_code(row, col, code);
-    }
-
-    /// [`Scales::bits`], as a float.
-    pub fn at(&self, row: usize, col: usize) -> f32 {
-        f32::from_bits(self.bits(row, col))
-    }
-}
-
-/// The bits of a whole-tensor scale, or of 1 if there is none.
-#[cube]
-pub(crate) fn global_bits(global: &ComptimeOption<Input>) -> u32 {
-    #[comptime]
-    match global {
-        ComptimeOption::Some(global) => global.bits(0usize, 0usize),
-        ComptimeOption::None => codec::ONE.runtime(),
-    }
-}
-
-/// The scale at a row and column, or 1 if there are none.
-#[cube]
-pub fn scale_or_one(scales: &ComptimeOption<Scales>, row: usize, col: usize) -> f32 {
-    #[comptime]
-    match scales {
-        ComptimeOption::Some(scales) => scales.at(row, col),
-        ComptimeOption::None => 1.0f32.runtime(),
     }
 }

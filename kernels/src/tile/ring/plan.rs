@@ -1,21 +1,20 @@
 //! How a product is laid on warpgroups and the copy engine.
 
-use super::request::{BlockScales, OperandType, Request, TileSize};
-use super::work::Role;
 use crate::isa::Target;
 use crate::isa::barrier::BARRIER_BYTES;
 use crate::isa::tma::TileShape;
 use crate::isa::wgmma::{A_ROWS, WARPGROUP, Wgmma};
+use crate::tile::{BlockScales, Exchange, OperandType, Request, Role, TileSize};
 use lowbit_formats::Format;
 
 /// The warpgroups that multiply. While one scales or decodes, the other keeps the tensor cores busy.
-pub(super) const CONSUMERS: usize = 2;
+pub const CONSUMERS: usize = 2;
 /// A swizzle repeats every so many bytes, and tiles must start where it does.
 pub(super) const ALIGNMENT: usize = 1024;
 /// More stages than this only delay the first product.
 const MAX_STAGES: usize = 8;
 
-/// The comptime shape of [`super::wgmma_product()`].
+/// The comptime shape of a [`Ring`](super::Ring), and of the product that it feeds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WgmmaPlan {
     /// The instruction.
@@ -23,13 +22,15 @@ pub struct WgmmaPlan {
     /// The operand that is A. Weights that need decoding must be, since A can come from registers.
     /// Otherwise activations are, since a unit holds only two rows of A, and so needs only two of
     /// their scales.
-    pub(super) a_role: Role,
-    pub(super) a: OperandType,
+    pub a_role: Role,
+    /// The type of A.
+    pub a: OperandType,
     pub(super) b: OperandType,
     pub(super) stages: usize,
     /// Whether each stage starts from zero, and is then added to the f32 sums.
     pub promotes: bool,
-    pub(super) target: Target,
+    /// The chip.
+    pub target: Target,
 }
 
 impl WgmmaPlan {
@@ -81,8 +82,23 @@ impl WgmmaPlan {
         plans.find(fits).filter(|_| steady && n.is_multiple_of(8) && (8..=widest).contains(&n))
     }
 
+    /// How the consumers regroup their sums for a quantized output.
+    pub fn exchange(self) -> Exchange {
+        let spare = self.target.shared_bytes() - self.shared_bytes();
+        Exchange::new(self.tile(), CONSUMERS * WARPGROUP, spare / ALIGNMENT * ALIGNMENT)
+            .among_first_units()
+    }
+
+    /// The same with fewer stages, if that is what leaves room for a full-sized exchange. The sums
+    /// do not depend on the stages.
+    pub fn with_room_for_exchange(self) -> Self {
+        let has_room =
+            |plan: &Self| plan.shared_bytes() + Exchange::MAX_BYTES <= self.target.shared_bytes();
+        (2..=self.stages).rev().map(|stages| Self { stages, ..self }).find(has_room).unwrap_or(self)
+    }
+
     /// The tile of A that is copied for each stage.
-    pub(super) fn a_copy(self) -> TileShape {
+    pub fn a_copy(self) -> TileShape {
         TileShape { rows: CONSUMERS * A_ROWS, bytes: self.row_bytes(self.a) }
     }
 
@@ -96,7 +112,7 @@ impl WgmmaPlan {
     }
 
     /// The operand that is B.
-    pub(super) fn b_role(self) -> Role {
+    pub fn b_role(self) -> Role {
         if self.swaps() { Role::Activations } else { Role::Weights }
     }
 

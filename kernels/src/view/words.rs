@@ -28,6 +28,11 @@ impl Width {
         }
     }
 
+    /// The words that one access moves.
+    pub const fn words(self) -> usize {
+        self.words
+    }
+
     fn lanes(self) -> usize {
         self.words / if self.paired { 2 } else { 1 }
     }
@@ -39,8 +44,9 @@ impl Width {
 pub struct Words {
     /// In the IR, each element is one access.
     data: Box<[u32]>,
+    /// What each access moves.
     #[cube(comptime)]
-    width: Width,
+    pub width: Width,
 }
 
 /// [`Words`], as a launch argument.
@@ -112,7 +118,7 @@ impl Words {
     }
 
     /// [`Words::shared`], aligned to more bytes.
-    pub(crate) fn aligned_shared(
+    pub fn aligned_shared(
         #[comptime] len: usize,
         #[comptime] width: usize,
         #[comptime] alignment: usize,
@@ -143,7 +149,7 @@ impl Words {
     }
 
     /// Replaces the bits of a word that are in `mask`, while other units may replace its others.
-    pub(crate) fn replace_bits(&mut self, index: usize, mask: u32, bits: u32) {
+    pub(super) fn replace_bits(&mut self, index: usize, mask: u32, bits: u32) {
         let atomics = self.atomics();
         atomics[index].fetch_and(!mask);
         atomics[index].fetch_or(bits);
@@ -256,8 +262,9 @@ impl Words {
         self.read_past(first, 0usize, count)
     }
 
-    /// [`Words::read`] from `first + past`, where `past` is a multiple of the width.
-    pub(crate) fn read_past(
+    /// [`Words::read`] from `first + past`, where `past` is a multiple of the width. Being known at
+    /// compile time, that distance becomes part of the instruction.
+    pub fn read_past(
         &self,
         first: usize,
         #[comptime] past: usize,
@@ -336,7 +343,7 @@ impl Words {
     }
 
     /// The address of a word whose index is a multiple of the width.
-    pub(crate) fn address(&self, index: usize) -> &u32 {
+    pub fn address(&self, index: usize) -> &u32 {
         &self.data[index / comptime![self.width.words]]
     }
 }

@@ -1,10 +1,9 @@
 //! How a product is laid on a chip's matrix instruction.
 
-use super::request::{OperandType, Request, TileSize};
-use super::work::Role;
 use crate::isa::Target;
 use crate::isa::mma::{BAND, Fragments, Mma};
 use crate::packing::{RUN, words_for};
+use crate::tile::{OperandType, Request, Role, TileSize};
 use lowbit_formats::Format;
 
 /// How codes become what the instruction reads. Each way is exact.
@@ -35,11 +34,11 @@ impl Feed {
     }
 }
 
-/// The comptime shape of [`super::mma_product()`].
+/// The comptime shape of a [`Pipeline`](super::Pipeline).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct MmaPlan {
+pub struct PipelinePlan {
     /// The instruction.
-    pub mma: Mma,
+    pub(super) mma: Mma,
     x: OperandType,
     w: OperandType,
     /// The waves of a cube, down and across.
@@ -49,10 +48,10 @@ pub struct MmaPlan {
     /// The values along K that are multiplied before sums are scaled or promoted.
     pub(super) step: usize,
     /// The values along K in a stage: whole steps.
-    pub depth: usize,
+    pub(super) depth: usize,
     pub(super) stages: usize,
     /// Whether each step starts from zero, and is then added to the f32 sums.
-    pub promotes: bool,
+    pub(super) promotes: bool,
     pub(super) target: Target,
 }
 
@@ -70,16 +69,17 @@ const fn size(rows: usize, cols: usize) -> TileSize {
 }
 
 /// The shapes to try, best first. A model takes small ones.
-fn shapes(request: &Request, strip: usize) -> Vec<Shape> {
+fn shapes(request: &Request, min_rows: usize) -> Vec<Shape> {
     let Request { x, w, m, tuning, target, .. } = *request;
     let shallow = |waves, wave_tile| Shape { waves, wave_tile, deep: false };
     let deep = |waves, wave_tile| Shape { waves, wave_tile, deep: true };
     let smallest = shallow(size(2, 2), size(32, 32));
     match (tuning.tile, target.is_modelled(), m) {
         (Some((rows, cols)), ..) => {
-            let wave_tile = size(rows.clamp(strip, 64), if cols <= 64 { BAND } else { 2 * BAND });
+            let wave_tile =
+                size(rows.clamp(min_rows, 64), if cols <= 64 { BAND } else { 2 * BAND });
             let divides = rows * cols > 0
-                && wave_tile.rows.is_multiple_of(strip)
+                && wave_tile.rows.is_multiple_of(min_rows)
                 && rows.is_multiple_of(wave_tile.rows)
                 && cols.is_multiple_of(wave_tile.cols);
             let waves = size(rows / wave_tile.rows, cols / wave_tile.cols);
@@ -87,7 +87,7 @@ fn shapes(request: &Request, strip: usize) -> Vec<Shape> {
             depths.map(|deep| Shape { waves, wave_tile, deep }).collect()
         }
         (_, true, ..=8) => {
-            vec![deep(size(1, 2), size(strip, 16)), shallow(size(1, 1), size(strip, 16))]
+            vec![deep(size(1, 2), size(min_rows, 16)), shallow(size(1, 1), size(min_rows, 16))]
         }
         (_, true, _) => vec![
             shallow(size(2, 2), size(16, 32)),
@@ -96,7 +96,7 @@ fn shapes(request: &Request, strip: usize) -> Vec<Shape> {
             shallow(size(1, 1), size(16, 16)),
         ],
         (.., ..=32) => {
-            let (waves, rows) = (size(1, 4), m.next_power_of_two().max(strip));
+            let (waves, rows) = (size(1, 4), m.next_power_of_two().max(min_rows));
             let (wide, narrow) = (size(rows, 32), size(rows, 16));
             vec![deep(waves, wide), deep(waves, narrow), shallow(waves, narrow)]
         }
@@ -109,11 +109,11 @@ fn shapes(request: &Request, strip: usize) -> Vec<Shape> {
     }
 }
 
-impl MmaPlan {
+impl PipelinePlan {
     /// The plan, if the chip has an instruction that is exact for these operands.
     pub fn new(request: &Request) -> Option<Self> {
         let Request { x, w, tuning, target, .. } = *request;
-        let (mma, least) = Self::instruction(x, w, target)
+        let (mma, least) = Self::choose_instruction(x, w, target)
             .filter(|(mma, _)| Feed::new(w.format, mma.w).terms() == 1)?;
         let scales_sums = x.scales_sums() || w.scales_sums();
         let promotes = scales_sums || mma.short_accumulator && !request.fast_accumulation;
@@ -158,7 +158,7 @@ impl MmaPlan {
     }
 
     /// The FP8 instruction if it takes both operands, and else a 16-bit one, with its shortest step.
-    fn instruction(x: OperandType, w: OperandType, target: Target) -> Option<(Mma, usize)> {
+    fn choose_instruction(x: OperandType, w: OperandType, target: Target) -> Option<(Mma, usize)> {
         let steady = |depth: usize| x.is_steady_over(depth) && w.is_steady_over(depth);
         let folds = x.is_folded() || w.is_folded();
         if x.format.bits() == 8
@@ -193,6 +193,16 @@ impl MmaPlan {
         if role == Role::Weights { self.tile().cols } else { self.tile().rows }
     }
 
+    /// The matrix instruction.
+    pub fn instruction(self) -> Mma {
+        self.mma
+    }
+
+    /// The values along K that each step of the main loop takes.
+    pub fn depth(self) -> usize {
+        self.depth
+    }
+
     /// The rows and columns of a cube's tile.
     pub fn tile(self) -> TileSize {
         size(self.waves.rows * self.wave_tile.rows, self.waves.cols * self.wave_tile.cols)
@@ -203,8 +213,8 @@ impl MmaPlan {
         self.waves.rows * self.waves.cols * self.mma.wave()
     }
 
-    /// The strips of activations in a wave's tile.
-    pub(super) fn strips(self) -> usize {
+    /// The fragments of activations in a wave's tile, one above the other.
+    pub(super) fn x_fragments(self) -> usize {
         self.wave_tile.rows / self.mma.strip()
     }
 
@@ -215,7 +225,7 @@ impl MmaPlan {
 
     /// The calls to multiply fragments in one stage.
     fn products(self) -> usize {
-        self.depth / self.step * self.strips()
+        self.depth / self.step * self.x_fragments()
     }
 
     pub(super) fn fragments(self) -> Fragments {
