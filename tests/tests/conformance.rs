@@ -112,7 +112,8 @@ fn the_kernels_of_a_webgpu_gpu_conform_within_the_default_limits() {
     let operands =
         ["matmul/every code", "matmul/bf16 by", "matmul/fp8-", "matmul/mxfp", "matmul/nvfp4"];
     let shapes = ["matmul/one row", "ragged and empty", "groups of", "alpha", "views 0", "limit/"];
-    let others = ["fault/", "quantize/fp8-block a", "quantize/fp8-row a", "quantize/nvfp4 a"];
+    let others =
+        ["fault/", "quantize/fp8-block a", "quantize/fp8-row a", "quantize/nvfp4 a", "into nvfp4"];
     let attention = ["decode nvfp4", "prompt mxfp4"];
     conform_model(Target::WGSL, &[&operands[..], &shapes, &others, &attention].concat());
 }

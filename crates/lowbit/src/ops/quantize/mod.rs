@@ -9,11 +9,13 @@ mod packing;
 mod parts;
 mod plan;
 mod self_check;
+mod storage;
 mod tiling;
 mod transcode;
 
 pub use op::{QuantizeOp, ScaleSource};
 pub use packing::Packing;
+pub(crate) use storage::check_needs_no_scale;
 pub(crate) use tiling::{Addressing, Tiling};
 
 use crate::error::Result;

@@ -4,14 +4,13 @@ mod cache;
 mod launch;
 mod problem;
 mod reach;
-mod storage;
 
 pub use cache::Cache;
-pub(crate) use storage::check_needs_no_scale;
 
 use super::exact::ExactOp;
 use crate::backend::Device;
 use crate::error::Result;
+use crate::ops::quantize::check_needs_no_scale;
 use crate::runtime::{Io, Launcher, Op, Prepared};
 use crate::tensor::{Operand, Output, Spec, Tensor};
 use lowbit_formats::Overflow;

@@ -18,7 +18,7 @@ pub(crate) fn check_needs_no_scale(scheme: Scheme) -> Result<()> {
 }
 
 impl Quantized {
-    /// Zeros, as the storage of a [`Cache`](super::Cache) or for [`ScatterRows`](super::ScatterRows).
+    /// Zeros, as the storage of a [`Cache`](crate::Cache) or for [`ScatterRows`](crate::ScatterRows).
     ///
     /// # Errors
     /// [`Error::Scales`] if a scale of the scheme spans rows, as in `fp8-tensor`, `fp8-block` and
