@@ -93,11 +93,7 @@ fn quantizations(device: &Device) -> Result<()> {
         let shape: Vec<_> = parts[0].iter().map(Range::len).collect();
         let input =
             Device::host().tensor(&Random::new(4).normals(shape.iter().product()), shape)?;
-        // This amax stands for a whole-tensor scale of 1, which is what `Device::allocate` gives.
-        let (alone, amax) =
-            (Quantize::new(&input, op.scheme), Device::host().tensor(&[448.0f32 * 6.0], [])?);
-        let expected =
-            if op.scales == ScaleSource::Computed { alone } else { alone.amax(&amax) }.run()?;
+        let expected = input.quantize(op.scheme)?;
         check(op, &[input.into()], &floats(&expected)?, whole.into(), parts)
     };
     let cache = |scheme, shape: &[usize]| {
@@ -105,9 +101,7 @@ fn quantizations(device: &Device) -> Result<()> {
     };
     // Neighbours go in reverse order, so that a row that ran over would spoil one already written.
     let tokens: &[Part] = &[&[0..2, 3..4, 0..80], &[0..2, 2..3, 0..80], &[0..2, 0..1, 0..80]];
-    let keeping =
-        QuantizeOp { scales: ScaleSource::KeptTensorScale, ..QuantizeOp::new(Scheme::NVFP4) };
-    check(keeping, cache(Scheme::NVFP4, &[2, 5, 80])?, tokens)?;
+    check(QuantizeOp::new(Scheme::MXFP4), cache(Scheme::MXFP4, &[2, 5, 80])?, tokens)?;
     check(QuantizeOp::new(Scheme::FP8_ROW), cache(Scheme::FP8_ROW, &[2, 5, 80])?, tokens)?;
     // These rows of three scales share words.
     let dense = integers(DType::F32, &[2, 5, 80], 5)?.quantize(Scheme::MXFP8)?.to_device(device)?;

@@ -267,10 +267,10 @@ fn attention(target: Target, cache: &str, queries: usize, head_size: usize) -> M
 }
 
 #[test]
-fn attention_uses_each_chips_matrix_instruction() {
+fn attention_uses_the_best_instruction_of_each_chip() {
     let cases = [
         (Target::SM_90A, "fp8-row", 1, 128, "HMMA.16816.F32.BF16"),
-        (Target::SM_89, "mxfp4", 512, 128, "HMMA.16816.F32.BF16"),
+        (Target::SM_75, "mxfp4", 512, 32, "FFMA"),
         (Target::GFX942, "f16", 512, 80, "v_mfma_f32_16x16x16_f16"),
         (Target::GFX1201, "nvfp4", 1, 64, "v_wmma_f32_16x16x16_bf16"),
     ];

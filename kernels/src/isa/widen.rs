@@ -49,7 +49,8 @@ pub fn widen_to_bf16(
     #[comptime] target: Target,
 ) -> Array<u32> {
     let mut pairs = Array::<u32>::new(len / 2);
-    if comptime![!format.has_nan() && target.vendor == Language::Cuda] {
+    let has_bf16 = comptime![target.mma(Format::BF16, Format::BF16).is_some()];
+    if comptime![!format.has_nan() && target.vendor == Language::Cuda && has_bf16] {
         // A product copies a pair of codes to both halves of a word, once with the signs in place
         // and once with the other fields over a bf16's. One more mends the bias.
         let bits = format.bits();

@@ -5,7 +5,7 @@ use cubecl_runtime::memory_management::MemoryScope;
 use lowbit::cubecl::{self, prelude::*};
 use lowbit::kernel::{Launcher, View, ViewMut};
 use lowbit::{Cast, CastOp, DType, Device, Error, Io, Layout, Matmul, MatmulOp, Op, Quantize};
-use lowbit::{QuantizeOp, Result, ScaleSource, Scheme, Spec, Target, Tensor};
+use lowbit::{Result, Scheme, Spec, Target, Tensor};
 
 #[cube(launch_unchecked, create_dummy_kernel)]
 fn times(x: &View<f32>, y: &mut ViewMut<f32>, factor: f32) {
@@ -186,14 +186,12 @@ fn rows_cannot_change_a_scale_that_other_rows_share() -> Result<()> {
     for scheme in [Scheme::NVFP4, Scheme::FP8_TENSOR] {
         let mut cache = host.allocate(&Spec::quantized(scheme, [4, 32])?)?.into_quantized()?;
         let quantize = Quantize::new(&row, scheme);
-        refused(quantize.prepare_into(cache.rows_mut(0..1)?.spec()), "KeptTensorScale");
+        refused(quantize.prepare_into(cache.rows_mut(0..1)?.spec()), "`Cache`");
         refused(
             quantize.prepare()?.run(&quantize.operands(), &mut [cache.rows_mut(0..1)?]),
             "part of a larger",
         );
         refused(cache.rows_mut(0..1)?.global_scale_mut(), "share its whole-tensor scale");
-        let keeping = QuantizeOp { scales: ScaleSource::KeptTensorScale, ..quantize.op() };
-        refused(host.run(keeping, &quantize.operands()), "existing tensor");
     }
     Ok(())
 }

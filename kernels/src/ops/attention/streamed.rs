@@ -4,6 +4,7 @@
 use super::problem::{MASKED, NO_MAXIMUM, Problem, Work};
 use crate::isa::Target;
 use crate::isa::arithmetic::exp2;
+use crate::isa::occupancy::allow_all_registers;
 use crate::isa::team::{Fold, reduce_each, reduce_strided};
 use crate::tile::NO_ROW;
 use crate::view::{AnyView, AnyViewMut, Run, Values};
@@ -70,6 +71,7 @@ pub fn streamed_attention(
     #[comptime] plan: StreamedPlan,
 ) {
     let (lines, len) = (plan.lines, plan.len);
+    allow_all_registers(plan.target);
     let work = problem.work(lines, plan.step());
     let team = UNIT_POS as usize / plan.team;
     let own = Run::new(0usize, UNIT_POS as usize % plan.team, len);

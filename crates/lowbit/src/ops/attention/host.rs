@@ -28,7 +28,7 @@ pub(super) fn path(problem: &Problem) -> AttentionPath {
     AttentionPath { kernel: "host", instruction, splits: problem.capacity.div_ceil(SPLIT).max(1) }
 }
 
-struct Job<'a> {
+struct Call<'a> {
     problem: &'a Problem,
     q: RowReader<'a>,
     k: RowReader<'a>,
@@ -53,7 +53,7 @@ pub(super) fn attend(problem: &Problem, inputs: &[Operand], output: &mut Output)
         return Ok(());
     }
     let optional = |index: Option<usize>| index.map(|index| inputs[index].reader()).transpose();
-    let job = Job {
+    let call = Call {
         problem,
         q: inputs[Q].reader()?,
         k: inputs[K].reader()?,
@@ -67,7 +67,7 @@ pub(super) fn attend(problem: &Problem, inputs: &[Operand], output: &mut Output)
     let tiles = rows.div_ceil(TILE_ROWS);
     (0..problem.batch * problem.kv_heads * tiles).into_par_iter().try_for_each(|task| {
         let (head, first) = (task / tiles, task % tiles * TILE_ROWS);
-        job.tile(
+        call.tile(
             head / problem.kv_heads,
             head % problem.kv_heads,
             first..rows.min(first + TILE_ROWS),
@@ -93,7 +93,7 @@ fn visible_tokens(mask: AttentionMask, length: usize, later: usize) -> Range<usi
     }
 }
 
-impl Job<'_> {
+impl Call<'_> {
     /// Computes some rows of a KV head. Row `r` is query `r / group` in the group's head `r % group`, so
     /// a tile's queries are adjacent and see nearly the same keys.
     fn tile(&self, sequence: usize, kv_head: usize, rows: Range<usize>) -> Result<()> {

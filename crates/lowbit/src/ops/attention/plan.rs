@@ -85,7 +85,12 @@ impl Kernel {
                 // Two bf16 terms keep 15 bits of each weight, which is what an f32 result promises.
                 let weights = if output == Format::BF16 { Format::BF16 } else { Format::F16 };
                 let in_flight = keys * size * widest / 32 / tiling.units();
-                let longest = if on_matrix_unit && size <= 128 { 64 } else { 32 };
+                // The sums of a wide head leave few registers for scores.
+                let longest = match (size, on_matrix_unit) {
+                    (129.., _) => 16,
+                    (_, true) => 64,
+                    (_, false) => 32,
+                };
                 let suits = keys == 16 || keys <= longest && in_flight <= WORDS_IN_FLIGHT;
                 let has_unit = tiling.instruction().is_some();
                 (suits && has_unit == on_matrix_unit).then_some(TiledPlan { tiling, keys, weights })
@@ -105,7 +110,7 @@ impl Kernel {
             let len = (1..=128 / RUN).map(|runs| runs * RUN).rfind(|&len| size.is_multiple_of(len));
             (len.unwrap_or(RUN), 8, 1)
         } else {
-            (RUN, target.plane_width().max(32), 4)
+            (RUN, target.plane_width().max(32), if lines > 2 { 2 } else { 4 })
         };
         let team = (size / len).next_power_of_two();
         let teams = (units / team).max(1);

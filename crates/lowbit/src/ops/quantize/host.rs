@@ -1,9 +1,9 @@
 //! Quantizing on the host.
 
+use super::QuantizeOp;
 use super::host_blocks::{BlockQuantizer, Rect, Scratch, Source, cut};
 use super::host_tasks::Outputs;
 use super::plan::Tensors;
-use super::{QuantizeOp, ScaleSource};
 use crate::cpu::hadamard::HostRotation;
 use crate::cpu::reader::{Reader, ScaleReader};
 use crate::cpu::{TASK, lanes};
@@ -55,18 +55,13 @@ fn source(op: &QuantizeOp, tensors: &mut Tensors) -> Result<Source> {
     let measured = tensors.known_amax.as_ref().unwrap_or(input);
     let scale = match &tensors.outputs[0].tensor_scale {
         None => return Ok(Source::Computed(codec::ONE)),
-        Some(kept) if op.scales == ScaleSource::KeptTensorScale => {
-            Reader::new(kept.codes()).value(0, 0)
-        }
         Some(_) if scheme.global().is_some() => {
             global_scale(amax(op, measured, lanes::finite_amax)?, scheme, Floats::Ieee)
         }
         Some(_) => scale_code(amax(op, measured, lanes::amax)?, codec::ONE, scheme, Floats::Ieee),
     };
-    if op.writes_tensor_scale() {
-        let mut scales = tensors.outputs.iter_mut().flat_map(|output| &mut output.tensor_scale);
-        scales.try_for_each(|output| write_scalar(output, scale))?;
-    }
+    let mut scales = tensors.outputs.iter_mut().flat_map(|output| &mut output.tensor_scale);
+    scales.try_for_each(|output| write_scalar(output, scale))?;
     Ok(if scheme.global().is_some() { Source::Computed(scale) } else { Source::Fixed(scale) })
 }
 

@@ -151,7 +151,7 @@ impl<'a> Quantize<'a> {
     ///
     /// # Errors
     /// Those of [`Device::prepare_into`](crate::Device::prepare_into). Rows of a larger tensor cannot
-    /// change its whole-tensor scale: see [`ScaleSource::KeptTensorScale`].
+    /// change its whole-tensor scale: use a [`Cache`](crate::Cache) for those.
     pub fn prepare_into(&self, output: Spec) -> Result<Prepared<QuantizeOp>> {
         self.input.device().prepare_into(self.op(), &self.specs(), &[output])
     }

@@ -17,10 +17,6 @@ pub enum ScaleSource {
     /// The whole-tensor scale comes from a second input, which is one float: an amax. Values past it
     /// may saturate.
     KnownAmax,
-    /// The whole-tensor scale is the one that the output already has, and is not written. This
-    /// appends to a tensor without changing its other rows. Values past the scale's reach saturate,
-    /// which [`QuantizeOp::amax`] can detect.
-    KeptTensorScale,
     /// The scales are a second input, and in a two-level scheme the whole-tensor scale is a third.
     /// The result is the codes alone. Values past the scales' reach saturate.
     Given,
@@ -125,10 +121,6 @@ impl QuantizeOp {
                 refuse(format!("an amax is one value, not {:?}", amax.shape()))
             }
             (ScaleSource::KnownAmax, [amax]) => check_signed("an amax", amax.dtype()).map(drop),
-            (ScaleSource::KeptTensorScale, []) if self.has_tensor_scale() => Ok(()),
-            (ScaleSource::KeptTensorScale, []) => {
-                refuse(format!("{scheme} has no whole-tensor scale to keep"))
-            }
             (ScaleSource::Given, _) if self.both_ways && scheme.block() != Block::Tensor => {
                 refuse(format!("given scales of {scheme} fit one axis, not both"))
             }

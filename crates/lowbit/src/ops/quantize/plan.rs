@@ -109,19 +109,13 @@ impl QuantizeOp {
             && self.pitch(input.cols()) == input.cols()
     }
 
-    /// Refuses to change a scale that other rows depend on, or to keep one that is not there.
-    fn check_tensor_scale(&self, outputs: &[Spec], runs: Runs) -> Result<()> {
+    /// Refuses to change a scale that other rows depend on.
+    fn check_tensor_scale(&self, outputs: &[Spec]) -> Result<()> {
         let scheme = self.scheme;
         if self.writes_tensor_scale() && outputs.iter().any(Spec::shares_tensor_scale) {
             return Err(Error::Scales(format!(
-                "the other rows of a tensor in {scheme} depend on its whole-tensor scale: use `ScaleSource::KeptTensorScale` to write only some"
+                "the other rows of a tensor in {scheme} depend on its whole-tensor scale: use a `Cache` or `ScatterRows` to write only some"
             )));
-        } else if self.scales == ScaleSource::KeptTensorScale
-            && (runs == Runs::Once || self.both_ways)
-        {
-            return Err(Error::Scales(
-                "a scale is kept only by a prepared run into one existing tensor".into(),
-            ));
         }
         Ok(())
     }
@@ -136,7 +130,7 @@ impl QuantizePlan {
         runs: Runs,
     ) -> Result<Self> {
         op.validate(inputs)?;
-        op.check_tensor_scale(outputs, runs)?;
+        op.check_tensor_scale(outputs)?;
         let (input, ways) = (inputs[0].layout(), op.ways(inputs[0].layout())?);
         if outputs.len() != ways.len() + usize::from(op.amax) {
             return Err(shape_error!("this quantization does not have {} outputs", outputs.len()));
