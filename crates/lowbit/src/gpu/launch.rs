@@ -29,7 +29,8 @@ impl Gpu {
         let settings =
             KernelSettings::new(units.into(), ExecutionMode::Unchecked, AddressType::U32);
         let mut launcher = KernelLauncher::new(settings.clone());
-        launcher.with_scope(|scope| scope.device_properties(client.properties()));
+        // CubeCL's own launchers copy the device's properties here, which is most of their cost. No
+        // `Argument` reads them.
         let kernel = build(settings.clone(), client, &mut launcher);
         launcher.launch(cubes, Named::new(kernel, settings, client), client)
     }
