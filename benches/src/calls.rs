@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::measure::{check, floats, weights};
 use lowbit::cubecl::{self, prelude::*, server::Handle};
-use lowbit::{Cast, DType, Device, Matmul, Op, Operand, Prepared, Scheme, Tensor};
+use lowbit::{Attention, Cast, DType, Device, Matmul, Op, Operand, Prepared, Scheme, Tensor};
 use std::time::Instant;
 
 #[derive(clap::Args)]
@@ -28,6 +28,12 @@ fn two_buffers(x: &[u32], y: &mut [u32]) {
 #[cube(launch_unchecked)]
 fn four_buffers(a: &[u32], b: &[u32], c: &[u32], y: &mut [u32]) {
     y[ABSOLUTE_POS] = a[ABSOLUTE_POS] + b[ABSOLUTE_POS] + c[ABSOLUTE_POS];
+}
+
+#[cube(launch_unchecked)]
+fn six_buffers(a: &[u32], b: &[u32], c: &[u32], d: &[u32], e: &[u32], y: &mut [u32]) {
+    let i = ABSOLUTE_POS;
+    y[i] = a[i] + b[i] + c[i] + d[i] + e[i];
 }
 
 /// The median microseconds that a warm call keeps its caller. The wait for the device is left out.
@@ -70,7 +76,7 @@ fn compare<O: Op>(
 pub fn run(options: &Options) -> Result {
     let device = Device::parse(&options.device)?;
     let client = device.client().ok_or("choose a device that runs kernels")?;
-    let handles: [Handle; 4] =
+    let handles: [Handle; 6] =
         std::array::from_fn(|_| client.create_from_slice(&[0; 4 * UNITS as usize]));
     // SAFETY: each handle has a word for each unit.
     let words = |i: usize| unsafe { BufferArg::from_raw_parts(handles[i].clone(), UNITS as usize) };
@@ -99,5 +105,18 @@ pub fn run(options: &Options) -> Result {
         &product.operands(),
         || product.run(),
         bare,
-    )
+    )?;
+
+    // A cache this long is split, so a second kernel joins the results.
+    let q = device.tensor(&weights(2 * 32, 3), [1, 2, 1, 32])?;
+    let cache = device.tensor(&weights(256 * 32, 4), [1, 1, 256, 32])?.quantize(Scheme::MXFP8)?;
+    let attention = Attention::new(&q, &cache, &cache).causal();
+    // SAFETY: as above.
+    let bare = || unsafe {
+        let [a, b, c, d, e, y] = std::array::from_fn(words);
+        six_buffers::launch_unchecked(client, cubes(), units, a, b, c, d, e, y);
+        two_buffers::launch_unchecked(client, cubes(), units, words(5), words(0));
+    };
+    let name = "attention over mxfp8, two launches";
+    compare(name, attention.prepare()?, &attention.inputs(), || attention.run(), bare)
 }
