@@ -2,7 +2,7 @@
 //! those are [`Op`](crate::Op)s.
 
 pub use crate::gpu::Gpu;
-pub use crate::memory::{Buffer, DeviceInfo, DeviceKind};
+pub use crate::memory::{Buffer, DeviceInfo, DeviceKind, Exclusive};
 
 use crate::error::{Error, Result};
 use std::{fmt, future::ready, pin::Pin, sync::Arc};
@@ -23,7 +23,7 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Overwrites the start of a buffer. It brings back results that the host has computed, so the
     /// host itself needs none.
-    fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
+    fn write(&self, buffer: Exclusive, bytes: &[u8]) -> Result<()> {
         let _ = (buffer, bytes);
         let action = "overwrite a buffer".into();
         Err(Error::Unsupported { device: self.info().name.clone(), action })
@@ -70,8 +70,8 @@ impl Backend for Gpu {
         self.wait(self.fetch(buffer, len)).map(|bytes| visit(&bytes[..len]))
     }
 
-    fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
-        self.overwrite(buffer, bytes)
+    fn write(&self, buffer: Exclusive, bytes: &[u8]) -> Result<()> {
+        self.overwrite(buffer.buffer(), bytes)
     }
 
     fn sync(&self) -> Result<()> {

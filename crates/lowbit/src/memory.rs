@@ -21,6 +21,8 @@ pub(crate) struct Allocation {
     /// The `Arc`'s own count would include whoever only watches or borrows the memory.
     owners: AtomicUsize,
     read_only: bool,
+    /// Whether it has a [`WriteLease`].
+    leased: AtomicBool,
     /// Whether the next sync will ask about it.
     pub(crate) watched: AtomicBool,
 }
@@ -49,7 +51,8 @@ impl Buffer {
 
     fn of(memory: Box<dyn Any + Send + Sync>, len: usize, read_only: bool) -> Self {
         let (memory, owners, watched) = (memory.into(), 1.into(), false.into());
-        let allocation = Allocation { memory, len, owners, read_only, watched };
+        let allocation =
+            Allocation { memory, len, owners, read_only, leased: false.into(), watched };
         Self { allocation: Arc::new(allocation), owns: true }
     }
 
@@ -75,6 +78,10 @@ impl Buffer {
 
     pub(crate) fn is_read_only(&self) -> bool {
         self.allocation.read_only
+    }
+
+    pub(crate) fn is_leased(&self) -> bool {
+        self.allocation.leased.load(Ordering::Relaxed)
     }
 
     pub(crate) fn has_one_owner(&self) -> bool {
@@ -105,6 +112,32 @@ impl Clone for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.disown();
+    }
+}
+
+/// A buffer that no tensor but its one owner can see. Only lowbit makes one.
+pub struct Exclusive<'a>(pub(crate) &'a Buffer);
+
+impl Exclusive<'_> {
+    /// The buffer.
+    pub fn buffer(&self) -> &Buffer {
+        self.0
+    }
+}
+
+/// A kernel's argument that will write a buffer. While it lives, no other argument may use that.
+pub(crate) struct WriteLease(Buffer);
+
+impl WriteLease {
+    pub(crate) fn new(buffer: &Buffer) -> Self {
+        buffer.allocation.leased.store(true, Ordering::Relaxed);
+        Self(buffer.clone())
+    }
+}
+
+impl Drop for WriteLease {
+    fn drop(&mut self) {
+        self.0.allocation.leased.store(false, Ordering::Relaxed);
     }
 }
 

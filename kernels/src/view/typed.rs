@@ -8,12 +8,17 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 /// A kernel's argument whose element type has been checked to be `E`.
-pub struct Typed<T, E>(T, PhantomData<E>);
+pub struct Typed<T, E> {
+    argument: T,
+    /// What keeps the launch's other arguments from conflicting with this one.
+    _hold: Box<dyn Send + Sync>,
+    element: PhantomData<E>,
+}
 
 impl<T, E> Typed<T, E> {
-    /// Wraps an argument whose codes are of type `E`.
-    pub fn new(argument: T) -> Self {
-        Self(argument, PhantomData)
+    /// Wraps an argument whose codes are of type `E`. `hold` is dropped once it joins a launch.
+    pub fn new(argument: T, hold: impl Send + Sync + 'static) -> Self {
+        Self { argument, _hold: Box::new(hold), element: PhantomData }
     }
 }
 
@@ -32,7 +37,7 @@ impl<T: LaunchArg, E: Element> LaunchArg for Typed<T, E> {
     type CompilationArg = T::CompilationArg;
 
     fn register(arg: Self::RuntimeArg, launcher: &mut KernelLauncher) -> Self::CompilationArg {
-        T::register(arg.0, launcher)
+        T::register(arg.argument, launcher)
     }
 
     fn expand(arg: &Self::CompilationArg, builder: &mut KernelBuilder) -> T::ExpandType {
@@ -44,12 +49,12 @@ impl<T, E> Deref for Typed<T, E> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        &self.0
+        &self.argument
     }
 }
 
 impl<T, E> DerefMut for Typed<T, E> {
     fn deref_mut(&mut self) -> &mut T {
-        &mut self.0
+        &mut self.argument
     }
 }

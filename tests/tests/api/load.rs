@@ -97,3 +97,23 @@ fn the_host_works_after_running_out_of_memory() {
 fn a_gpu_works_after_running_out_of_memory() {
     in_own_process(&[], || run_out_of_memory("wgpu"));
 }
+
+/// Each thread has a queue of its own, which nothing else here would submit.
+#[test]
+fn a_tensor_that_is_written_in_place_can_pass_between_threads() -> Result<()> {
+    let device = Device::parse("wgpu")?;
+    let filled = |value: f32| device.tensor(&[value; 32], [1, 32])?.cast(DType::BF16);
+    let mut y = device.zeros(DType::F32, [1, 32])?;
+    let mut widen = Cast::new(&filled(0.0)?, DType::F32).prepare()?;
+    let mut write =
+        |y: &mut Tensor, value| widen.run(&[(&filled(value)?).into()], &mut [y.output()?]);
+
+    std::thread::scope(|scope| scope.spawn(|| write(&mut y, 1.0)).join().unwrap())?;
+    assert_eq!(y.to_vec::<f32>()?, [1.0; 32]);
+
+    let read = std::thread::scope(|scope| scope.spawn(|| y.cast(DType::F16)).join().unwrap())?;
+    write(&mut y, 2.0)?;
+    assert_eq!(y.to_vec::<f32>()?, [2.0; 32]);
+    assert_eq!(read.to_vec::<f16>()?, [f16::ONE; 32]);
+    Ok(())
+}

@@ -15,6 +15,13 @@ fn a_view_checks_its_element_its_device_and_its_owner() -> Result<()> {
     assert!(matches!(gpu.int_view(&x), Err(Error::Type { .. })));
     let elsewhere = Device::host().zeros(DType::F32, [2])?;
     assert!(matches!(gpu.view::<f32>(&elsewhere), Err(Error::MixedDevices(..))));
+    // One launch cannot both read and write it, whichever view comes first.
+    let read = gpu.view::<lowbit::E5M2>(&x)?;
+    assert!(matches!(gpu.view_mut::<lowbit::E5M2>(&mut x), Err(Error::NotWritable(_))));
+    drop(read);
+    let written = gpu.view_mut::<lowbit::E5M2>(&mut x)?;
+    assert!(matches!(gpu.view::<lowbit::E5M2>(&x), Err(Error::NotWritable(_))));
+    drop(written);
     let _shared = x.clone();
     assert!(matches!(gpu.view_mut::<lowbit::E5M2>(&mut x), Err(Error::NotWritable(_))));
     let mut long_rows = device.allocate(&Spec::quantized(Scheme::FP8_ROW, [2, 4096])?)?;
@@ -37,6 +44,15 @@ fn a_value_that_a_fixed_scale_cannot_reach_becomes_nan() -> Result<()> {
     // Nobody has given these blocks a scale, and zero reaches nothing.
     negate::<f32, E4M3>(&x, unscaled.output()?)?;
     assert!(dequantized(&unscaled)?.iter().all(|it| it.is_nan()));
+    Ok(())
+}
+
+#[test]
+fn a_scale_that_is_a_power_of_two_reaches_the_amax_that_it_was_made_for() -> Result<()> {
+    let (host, scheme) = (Device::host(), Scheme::FP8_TENSOR.with_rule(lowbit::ScaleRule::Floor)?);
+    let mut y = lowbit::Quantized::zeros_with_amax(&host, scheme, [1, 1], 1.9)?;
+    y.output()?.quantizer(lowbit::Overflow::NonFinite)?.row(0, &[1.9])?;
+    assert_eq!(dequantized(&y)?, [1.875]);
     Ok(())
 }
 

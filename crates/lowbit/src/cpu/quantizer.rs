@@ -57,7 +57,8 @@ impl Output<'_> {
     ///
     /// # Errors
     /// If it is not on the host, or not of a signed float type. [`Error::Scales`](crate::Error::Scales)
-    /// if it would have to mark a value as out of reach in a type that has no NaN.
+    /// if it would have to mark a value as out of its scale's reach in a type that has no NaN. Plain FP6
+    /// and FP4 always saturate, as in a cast.
     pub fn quantizer(&mut self, overflow: Overflow) -> Result<RowQuantizer<'_>> {
         check_signed("a tensor that is written in rows", self.dtype())?;
         self.codes_mut().writer()?;

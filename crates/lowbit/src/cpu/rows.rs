@@ -148,7 +148,7 @@ impl Output<'_> {
 
     /// All of the memory that the codes lie in, and how they lie there.
     fn host_memory(&mut self) -> Result<(View<'_>, &mut [u8])> {
-        self.check_exclusive()?;
+        self.claim()?;
         let tensor = self.codes();
         memory_of(tensor.buffer()).ok_or_else(|| not_on_host(tensor))?;
         // SAFETY: the memory has one owner, which this output borrows mutably. The result borrows
@@ -171,7 +171,7 @@ pub(crate) fn values_in_whole_bytes(dtype: DType) -> usize {
 }
 
 impl RowWriter<'_> {
-    /// Chooses what overflow gives. At first it is [`Overflow::NonFinite`], which hides nothing.
+    /// Chooses what overflow gives. At first it is [`Overflow::NonFinite`]. FP6 and FP4 always saturate.
     pub fn overflow(self, overflow: Overflow) -> Self {
         Self { overflow, ..self }
     }

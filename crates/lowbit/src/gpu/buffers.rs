@@ -1,5 +1,6 @@
 //! Allocating, writing and reading a GPU's memory.
 
+use super::streams::{self, Users};
 use super::{Gpu, MAX_VALUES};
 use crate::error::{Error, Result};
 use crate::memory::Buffer;
@@ -7,6 +8,7 @@ use cubecl::bytes::Bytes;
 use cubecl::prelude::Client;
 use cubecl::server::Handle;
 use lowbit_formats::Format;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
 /// Buffers are rounded up to this, so that a kernel's last access stays inside.
@@ -14,7 +16,17 @@ const GRANULE: usize = 128;
 
 /// What a GPU's [`Buffer`] holds. Unchecked kernels trust a buffer's size, so nobody outside this
 /// crate can make one. An offline device has no handle.
-pub(crate) struct GpuMemory(pub Option<Handle>);
+pub(crate) struct GpuMemory {
+    pub(super) handle: Option<Handle>,
+    pub(super) client: Option<Client>,
+    pub(super) users: Mutex<Users>,
+}
+
+impl GpuMemory {
+    pub(crate) fn new(handle: Option<Handle>, client: Option<&Client>) -> Self {
+        Self { handle, client: client.cloned(), users: Mutex::default() }
+    }
+}
 
 impl Gpu {
     /// Refuses more values than kernels can index.
@@ -87,7 +99,8 @@ impl Gpu {
     }
 }
 
-/// CubeCL's handle to a buffer. An offline device has none.
+/// CubeCL's handle to a buffer, for work on the caller's stream. An offline device has none.
 pub(crate) fn handle(buffer: &Buffer) -> Option<Handle> {
-    buffer.memory::<GpuMemory>()?.0.clone()
+    streams::before_use(buffer);
+    buffer.memory::<GpuMemory>()?.handle.clone()
 }

@@ -18,7 +18,7 @@ pub(super) struct Unread(Mutex<Vec<(ThreadId, Weak<Allocation>)>>);
 impl Gpu {
     /// A buffer that the next sync will ask about.
     pub(super) fn buffer(&self, handle: Option<Handle>, size: usize) -> Buffer {
-        let buffer = Buffer::new(GpuMemory(handle), size);
+        let buffer = Buffer::new(GpuMemory::new(handle, self.client()), size);
         self.watch(&buffer);
         buffer
     }
@@ -42,7 +42,7 @@ impl Gpu {
         // Another thread's buffers stay on the list, so that its own sync reports them too.
         self.unread.0.lock().unwrap_or_else(PoisonError::into_inner).retain(|(thread, buffer)| {
             let Some(buffer) = buffer.upgrade() else { return false };
-            handles.extend(buffer.memory::<GpuMemory>().and_then(|it| it.0.clone()));
+            handles.extend(buffer.memory::<GpuMemory>().and_then(|it| it.handle.clone()));
             buffer.watched.store(*thread != own, Ordering::Relaxed);
             *thread != own
         });

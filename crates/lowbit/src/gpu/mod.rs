@@ -6,6 +6,7 @@ mod clear;
 mod failures;
 mod launch;
 mod planes;
+pub(crate) mod streams;
 mod verdicts;
 mod wgsl_cache;
 
@@ -237,7 +238,7 @@ impl Gpu {
         })
     }
 
-    /// Blocks on the device. A browser's answers only once control has gone back to it.
+    /// Waits for the device. This fails in a browser, which delivers results only through its event loop.
     pub(crate) fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         if cfg!(target_family = "wasm") {
             let action = "block in a browser: use the call whose name ends in `_async`".into();

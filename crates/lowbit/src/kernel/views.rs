@@ -2,6 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::gpu::Argument;
+use crate::memory::WriteLease;
 use crate::runtime::{Launcher, Writing};
 use crate::tensor::{Operand, Output, Quantized, Tensor, Value};
 use cubecl::prelude::BufferIOAttr;
@@ -46,6 +47,9 @@ impl<A: Argument, E: Element> Argument for Typed<A, E> {
     const ACCESS: BufferIOAttr = A::ACCESS;
 }
 
+const READ_AND_WRITTEN: &str =
+    "a kernel may not take two views of what it writes; read it through the `ViewMut`'s `view`";
+
 fn check_element<E: Element>(found: DType) -> Result<()> {
     let expected = E::DTYPE.unpacked();
     if found == expected {
@@ -66,7 +70,12 @@ impl Launcher<'_> {
     ) -> Result<Typed<AnyViewLaunch, E>> {
         let operand: Operand = operand.into();
         check_element::<E>(operand.dtype())?;
-        self.any_view(operand, self.target(&[E::FORMAT])).map(Typed::new)
+        let buffer = operand.codes().buffer();
+        if buffer.is_leased() {
+            return Err(Error::NotWritable(READ_AND_WRITTEN));
+        }
+        // As another owner, this view keeps a writable one from being made.
+        Ok(Typed::new(self.any_view(operand, self.target(&[E::FORMAT]))?, buffer.clone()))
     }
 
     /// A [`ViewMut`](super::ViewMut) of a plain or quantized tensor, with any strides, for a kernel
@@ -95,6 +104,6 @@ impl Launcher<'_> {
         check_element::<E>(output.dtype())?;
         let view = self.any_view_mut(&mut output, writing, self.target(&[E::FORMAT]))?;
         output.as_operand().parts().for_each(|part| self.gpu.watch(part.buffer()));
-        Ok(Typed::new(view))
+        Ok(Typed::new(view, WriteLease::new(output.codes().buffer())))
     }
 }

@@ -94,20 +94,29 @@ impl Device {
 
     /// [`Device::allocate`] for results that are about to be written, so they are not cleared.
     pub(crate) fn uninitialized(&self, spec: &Spec) -> Result<Value> {
-        let codes = self.scratch(spec)?;
+        let codes = self.uncleared(spec)?;
         let (Some(scheme), Some(scales)) = (spec.scheme(), spec.scales()) else {
             return Ok(codes.into());
         };
-        let global = spec.global_scale().map(|global| self.scratch(global)).transpose()?;
-        Ok(Quantized::assemble(scheme, codes, self.scratch(scales)?, global).into())
+        let global = spec.global_scale().map(|global| self.uncleared(global)).transpose()?;
+        Ok(Quantized::assemble(scheme, codes, self.uncleared(scales)?, global).into())
     }
 
-    /// A plain tensor that holds nothing in particular, for a plan to keep. Its last row has its whole pitch, and there
-    /// is room for a kernel's last piece to be whole.
+    /// A plain tensor whose values are nothing in particular, for a plan to keep as scratch memory.
     ///
     /// # Errors
-    /// If the device has no room for it.
+    /// If the spec is quantized, or the device has no room for it.
     pub fn scratch(&self, spec: &Spec) -> Result<Tensor> {
+        if spec.has_padding() || spec.scheme().is_some() {
+            self.allocate(spec)?.into_tensor()
+        } else {
+            self.uncleared(spec)
+        }
+    }
+
+    /// A plain tensor that holds nothing in particular, in its padding too. Its last row has its whole
+    /// pitch, and there is room for a kernel's last piece to be whole.
+    pub(crate) fn uncleared(&self, spec: &Spec) -> Result<Tensor> {
         let (dtype, layout) = (spec.dtype(), spec.layout());
         let spans = layout.shape().iter().zip(layout.strides()).map(|(size, stride)| size * stride);
         let values =

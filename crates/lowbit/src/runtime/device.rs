@@ -90,7 +90,7 @@ impl Device {
         }
         Tensor::new(
             self.clone(),
-            Buffer::new(GpuMemory(Some(handle)), size),
+            Buffer::new(GpuMemory::new(Some(handle), self.client()), size),
             dtype.unpacked(),
             layout,
         )

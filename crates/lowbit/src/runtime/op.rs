@@ -16,8 +16,8 @@ pub trait Op {
     /// All that is worked out before the first run, and any scratch memory.
     type Plan;
 
-    /// Whether a run writes all of each output: every value, every scale, and zeros in the padding
-    /// of each row. Then [`Device::run`] need not clear the results first.
+    /// Whether a run writes every value and every scale of each output. Then [`Device::run`] need not
+    /// clear the results first.
     const FILLS_OUTPUTS: bool = false;
 
     /// Validates the inputs, and gives the specs of the results. It depends on nothing else.

@@ -3,7 +3,10 @@
 use super::{Io, Launcher, Op};
 use crate::backend::Device;
 use crate::error::{Error, Result};
+use crate::gpu::streams;
+use crate::memory::Exclusive;
 use crate::tensor::{Operand, Output, Spec, Value};
+use cubecl_environment::stream::StreamId;
 
 /// An operation that is validated and planned for one device and one set of specs.
 pub struct Prepared<O: Op> {
@@ -12,6 +15,8 @@ pub struct Prepared<O: Op> {
     device: Device,
     /// Whether the host works on copies, because the device has no kernel that can be trusted.
     via_host: bool,
+    /// The stream that last used the plan's scratch.
+    stream: StreamId,
     inputs: Vec<Spec>,
     outputs: Vec<Spec>,
 }
@@ -58,15 +63,27 @@ impl Device {
     /// # Errors
     /// Those of [`Device::prepare`], [`Device::allocate`] and [`Prepared::run`].
     pub fn run<O: Op>(&self, op: O, inputs: &[Operand]) -> Result<Vec<Value>> {
-        self.run_with_layouts(op, inputs, O::outputs)
+        self.run_once(op, inputs, O::outputs, |spec| O::FILLS_OUTPUTS && !spec.has_padding())
     }
 
-    /// [`Device::run`], where `outputs` stands in for [`Op::outputs`].
+    /// [`Device::run`] for an operation that also writes its results' padding, where `outputs` stands
+    /// in for [`Op::outputs`].
     pub(crate) fn run_with_layouts<O: Op>(
         &self,
         op: O,
         operands: &[Operand],
         outputs: impl FnOnce(&O, &[Spec]) -> Result<Vec<Spec>>,
+    ) -> Result<Vec<Value>> {
+        self.run_once(op, operands, outputs, |_| O::FILLS_OUTPUTS)
+    }
+
+    /// `is_filled` says which results need not be cleared first.
+    fn run_once<O: Op>(
+        &self,
+        op: O,
+        operands: &[Operand],
+        outputs: impl FnOnce(&O, &[Spec]) -> Result<Vec<Spec>>,
+        is_filled: impl Fn(&Spec) -> bool,
     ) -> Result<Vec<Value>> {
         operands.iter().try_for_each(|input| self.check_same(input.device()))?;
         let inputs: Vec<_> = operands.iter().map(|input| input.spec()).collect();
@@ -75,11 +92,15 @@ impl Device {
             Prepared::new(self, op, inputs, outputs, |op, inputs, outputs, device| {
                 op.plan_once(inputs, outputs, device, operands)
             })?;
-        let allocate = if O::FILLS_OUTPUTS { Self::uninitialized } else { Self::allocate };
-        let results = prepared.outputs.iter().map(|spec| allocate(self, spec));
+        let allocate =
+            |spec| if is_filled(spec) { self.uninitialized(spec) } else { self.allocate(spec) };
+        let results = prepared.outputs.iter().map(allocate);
         let mut results = results.collect::<Result<Vec<_>>>()?;
         let mut outputs = results.iter_mut().map(Value::output).collect::<Result<Vec<_>>>()?;
         prepared.run_checked(operands, &mut outputs)?;
+        for part in results.iter().flat_map(|result| Operand::from(result).parts()) {
+            streams::written_when_new(part.buffer());
+        }
         Ok(results)
     }
 }
@@ -99,7 +120,15 @@ impl<O: Op> Prepared<O> {
             }
             Some(plan) => (plan?, false),
         };
-        Ok(Self { op, plan, device: device.clone(), via_host, inputs, outputs })
+        Ok(Self {
+            op,
+            plan,
+            device: device.clone(),
+            via_host,
+            stream: StreamId::current(),
+            inputs,
+            outputs,
+        })
     }
 
     /// The specs of what it reads.
@@ -132,6 +161,8 @@ impl<O: Op> Prepared<O> {
             _ if self.via_host => self.run_on_copies(inputs, outputs),
             None => self.op.host(&mut self.plan, Io::new(inputs, outputs)),
             Some(gpu) => {
+                let last = std::mem::replace(&mut self.stream, StreamId::current());
+                gpu.client().iter().for_each(|client| streams::wait_for(last, client));
                 for part in outputs.iter().flat_map(|output| output.as_operand().parts()) {
                     gpu.watch(part.buffer());
                 }
@@ -156,7 +187,9 @@ impl<O: Op> Prepared<O> {
         for (result, output) in written.iter().zip(&*outputs) {
             for (from, to) in result.as_operand().parts().zip(output.as_operand().parts()) {
                 let bytes = from.host_memory().expect("the copy was made on the host");
-                self.device.backend().write(to.buffer(), &bytes[..to.buffer().size()])?;
+                self.device
+                    .backend()
+                    .write(Exclusive(to.buffer()), &bytes[..to.buffer().size()])?;
             }
         }
         Ok(())
@@ -183,7 +216,7 @@ impl<O: Op> Prepared<O> {
         }
         for (index, (spec, output)) in self.outputs.iter().zip(outputs).enumerate() {
             self.device.check_same(output.device())?;
-            output.check_exclusive()?;
+            output.claim()?;
             if !spec.describes(output.as_operand())
                 || spec.shares_tensor_scale() != output.shares_tensor_scale()
             {

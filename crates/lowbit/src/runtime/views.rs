@@ -44,7 +44,7 @@ impl Writing {
     }
 
     /// Chooses what becomes of a value that is out of range. By default, plain FP8, FP6 and FP4
-    /// saturate, as in a cast, and wider types give infinity. A value that a given scale cannot
+    /// saturate, as in a cast (FP6 and FP4 always do), and wider types give infinity. A value that a given scale cannot
     /// reach gives NaN.
     pub const fn overflow(self, overflow: Overflow) -> Self {
         Self { overflow: Some(overflow), ..self }
@@ -167,14 +167,14 @@ impl<'a> Launcher<'a> {
     ///
     /// # Errors
     /// As [`Launcher::any_view`]. Also [`Error::Scales`] if one scale spans a row of over 256 values,
-    /// which takes [`Writing::IN_PARTS`], or if a value out of reach could only saturate.
+    /// which takes [`Writing::IN_PARTS`], or if a value past a scale's reach could only saturate.
     pub fn any_view_mut(
         &self,
         output: &mut Output,
         writing: Writing,
         target: Target,
     ) -> Result<AnyViewMutLaunch> {
-        output.check_exclusive()?;
+        output.claim()?;
         let operand = output.as_operand();
         self.device.check_same(operand.device())?;
         let (codes, layout, kind) = (operand.codes(), operand.layout(), operand.view_type()?);
@@ -229,7 +229,7 @@ impl<'a> Launcher<'a> {
     /// # Errors
     /// As [`Launcher::int_view`].
     pub fn int_view_mut(&self, output: &mut Output) -> Result<IntViewMutLaunch> {
-        output.check_exclusive()?;
+        output.claim()?;
         match output.dtype() {
             DType::U32 => Ok(IntViewMutLaunch::new(self.int_view(output.as_operand())?)),
             found => Err(Error::Type { role: "integers that are written", expected: "u32", found }),

@@ -3,6 +3,8 @@
 use super::{Layout, Operand, Quantized, Spec, Tensor, Value};
 use crate::backend::Device;
 use crate::error::{Error, Result, shape_error};
+use crate::gpu::streams;
+use crate::memory::Buffer;
 use lowbit_formats::{Block, DType, Scheme};
 use std::ops::Range;
 
@@ -89,7 +91,7 @@ impl<'a> Output<'a> {
             }
         }
         let output = Self { view: View::Borrowed(owner), shares_tensor_scale: false };
-        output.check_exclusive().map(|()| output)
+        output.claim().map(|()| output)
     }
 
     /// Access to a copy of `original`, which shares what that does.
@@ -97,12 +99,17 @@ impl<'a> Output<'a> {
         Ok(Self { shares_tensor_scale: original.shares_tensor_scale, ..copy.output()? })
     }
 
-    /// Refuses memory that has gained another owner, as a clone of [`Output::codes`] is.
-    pub(crate) fn check_exclusive(&self) -> Result<()> {
-        if self.as_operand().parts().all(|part| part.buffer().has_one_owner()) {
-            return Ok(());
+    /// Makes it ready for the calling thread to write. This refuses memory that has gained another
+    /// owner, as a clone of [`Output::codes`] is, and waits for other threads' work on it.
+    pub(crate) fn claim(&self) -> Result<()> {
+        let buffers = || self.as_operand().parts().map(Tensor::buffer);
+        if !buffers().all(Buffer::has_one_owner) {
+            return Err(Error::NotWritable(
+                "a clone or a view shares its memory; drop those first",
+            ));
         }
-        Err(Error::NotWritable("a clone or a view shares its memory; drop those first"))
+        buffers().for_each(streams::before_write);
+        Ok(())
     }
 
     /// Narrows it to a range of one axis.

@@ -129,6 +129,12 @@ impl Spec {
         self.scheme().map_or(Ok(()), refuse)
     }
 
+    /// Whether rows of its codes or scales are followed by zeros that kernels rely on.
+    pub(crate) fn has_padding(&self) -> bool {
+        self.layout.padded_cols() != self.layout.cols()
+            || self.scales().is_some_and(Self::has_padding)
+    }
+
     /// Whether an operand differs from this at most in its offsets.
     pub(crate) fn describes(&self, operand: Operand) -> bool {
         let same = |spec: Option<&Spec>, tensor: Option<&Tensor>| {

@@ -13,7 +13,7 @@ use crate::tensor::{Operand, Spec, Tensor};
 use launch::Launches;
 use lowbit_formats::DType;
 use problem::Problem;
-pub(super) use problem::{check_lengths, paged_capacity};
+pub(super) use problem::{capacity, check_lengths};
 use std::fmt;
 
 /// `softmax(scale·Q·Kᵀ)·V`, with q `[B, H, Tq, D]`, and k and v `[B, Hkv, T, D]`.

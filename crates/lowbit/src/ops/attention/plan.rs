@@ -14,6 +14,8 @@ use lowbit_kernels::view::ViewType;
 
 /// A cache is not split for speed into fewer keys than this, since each split writes a partial result.
 const FEWEST_KEYS: usize = 64;
+/// From this many queries for each head of the cache, the work is a prompt's and not decoding.
+const MANY_LINES: usize = 16;
 /// Keeps the loop over partial results, and its rounding error, short.
 const MAX_PARTS: usize = 1 << 14;
 /// Kernels add to a token's number in 32 bits.
@@ -50,7 +52,8 @@ impl Kernel {
         target: Target,
     ) -> impl Iterator<Item = Self> + use<> {
         // With no matrix instruction, a few queries would leave most of a tile's arithmetic idle.
-        let in_f32 = (problem.lines() >= 16).then(|| Self::tiled(problem, kinds, target, false));
+        let in_f32 =
+            (problem.lines() >= MANY_LINES).then(|| Self::tiled(problem, kinds, target, false));
         let tiled = [Self::tiled(problem, kinds, target, true), in_f32.flatten()];
         tiled.into_iter().flatten().chain([Self::streamed(problem, target)])
     }
@@ -113,7 +116,10 @@ impl Kernel {
             (RUN, target.plane_width().max(32), if lines > 2 { 2 } else { 4 })
         };
         let team = (size / len).next_power_of_two();
-        let teams = (units / team).max(1);
+        // Teams that cannot join their results each write one. A prompt's many queries keep the device
+        // busy without that.
+        let alone = problem.lines() >= MANY_LINES && units > target.plane_width();
+        let teams = if alone { 1 } else { (units / team).max(1) };
         Self::Streamed(StreamedPlan { lines, len, team, teams, keys, target })
     }
 

@@ -2,7 +2,7 @@
 
 use super::{AttentionMask, AttentionOp};
 use crate::error::{Error, Result};
-use crate::tensor::Spec;
+use crate::tensor::{Spec, check_signed, check_wide};
 use lowbit_formats::DType;
 
 /// Where q, k and v are among the inputs.
@@ -85,15 +85,7 @@ impl Problem {
         for (role, index) in [("the lengths", lengths), ("the query lengths", query_lengths)] {
             index.map_or(Ok(()), |index| check_lengths(role, &inputs[index], batch))?;
         }
-        let capacity = match page_table {
-            Some(index) => paged_capacity(&inputs[index], batch, page_size)?,
-            None => page_size,
-        };
-        if u32::try_from(capacity).is_err() {
-            return refuse(format!(
-                "a sequence has room for {capacity} tokens, but lengths are u32"
-            ));
-        }
+        let capacity = capacity(page_table.map(|index| &inputs[index]), batch, page_size)?;
 
         let mask = match op.mask {
             AttentionMask::Window(0) => {
@@ -138,16 +130,6 @@ fn check_type(role: &'static str, found: DType, fits: bool, expected: &'static s
     if fits { Ok(()) } else { Err(Error::Type { role, expected, found }) }
 }
 
-fn check_wide(role: &'static str, dtype: DType) -> Result<()> {
-    let wide = matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
-    check_type(role, dtype, wide, "f32, f16 or bf16")
-}
-
-fn check_signed(role: &'static str, dtype: DType) -> Result<()> {
-    let signed = dtype.format().is_some_and(|format| format.is_signed());
-    check_type(role, dtype, signed, "a signed float type")
-}
-
 pub(crate) fn check_lengths(role: &'static str, lengths: &Spec, batch: usize) -> Result<()> {
     check_type(role, lengths.dtype(), lengths.dtype() == DType::U32, "u32")?;
     if lengths.shape() != [batch] {
@@ -156,12 +138,18 @@ pub(crate) fn check_lengths(role: &'static str, lengths: &Spec, batch: usize) ->
     Ok(())
 }
 
-/// Checks a page table, and gives the tokens that each of its sequences has room for.
-pub(crate) fn paged_capacity(table: &Spec, batch: usize, page_size: usize) -> Result<usize> {
-    check_type("the page table", table.dtype(), table.dtype() == DType::U32, "u32")?;
-    match *table.shape() {
-        _ if page_size == 0 => refuse("a page must have room for at least one token".into()),
-        [rows, width] if rows == batch => Ok(width.saturating_mul(page_size)),
-        _ => refuse(format!("the page table must be [{batch}, P], not {:?}", table.shape())),
+/// Checks any page table, and gives the tokens that each sequence has room for.
+pub(crate) fn capacity(table: Option<&Spec>, batch: usize, page_size: usize) -> Result<usize> {
+    let tokens = table.map_or(Ok(page_size), |table| {
+        check_type("the page table", table.dtype(), table.dtype() == DType::U32, "u32")?;
+        match *table.shape() {
+            _ if page_size == 0 => refuse("a page must have room for at least one token".into()),
+            [rows, width] if rows == batch => Ok(width.saturating_mul(page_size)),
+            _ => refuse(format!("the page table must be [{batch}, P], not {:?}", table.shape())),
+        }
+    })?;
+    if u32::try_from(tokens).is_err() {
+        return refuse(format!("a sequence has room for {tokens} tokens, but lengths are u32"));
     }
+    Ok(tokens)
 }

@@ -56,7 +56,7 @@ impl AlignedCopy {
         let output = Spec::with_layout(input.dtype(), aligned);
         let request = Request { input, output: &output, runs, is_new: true, operand: None };
         let plan = CastPlan::new(&CastOp::new(input.dtype()), request, device)?;
-        Ok(Self { plan, copy: device.scratch(&output)? })
+        Ok(Self { plan, copy: device.uncleared(&output)? })
     }
 
     pub(crate) fn of(&mut self, device: &Device, input: &Tensor) -> Result<&Tensor> {

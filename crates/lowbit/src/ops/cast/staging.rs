@@ -24,7 +24,7 @@ pub(crate) enum Staging {
 impl Staging {
     /// Scratch for `output`, in a layout that suits the operation.
     pub(crate) fn new(device: &Device, output: &Spec, layout: Layout) -> Result<Self> {
-        Ok(Self::Scratch(device.scratch(&Spec::with_layout(output.dtype(), layout))?))
+        Ok(Self::Scratch(device.uncleared(&Spec::with_layout(output.dtype(), layout))?))
     }
 
     /// For a result that is the f32 with these bits, everywhere.

@@ -192,7 +192,7 @@ impl Op for QuantizedMatmulOp {
         let quantize =
             (!fixed).then(|| device.prepare_into(QuantizeOp::new(scheme), &plain, outputs));
         let afterwards =
-            Afterwards { values: device.scratch(&plain[0])?, quantize: quantize.transpose()? };
+            Afterwards { values: device.uncleared(&plain[0])?, quantize: quantize.transpose()? };
         let product = MatmulPlan::of(problem, inputs, &plain[0], device, Runs::Many)?;
         Ok(QuantizedMatmulPlan { product, afterwards: Some(afterwards) })
     }

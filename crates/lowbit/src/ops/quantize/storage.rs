@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::ops::cast::CastOp;
 use crate::tensor::{Quantized, Spec, Tensor};
 use lowbit_formats::scale::{global_scale, scale_code};
-use lowbit_formats::{DType, Scheme, codec::ONE, exact::Floats};
+use lowbit_formats::{DType, ScaleRule, Scheme, codec::ONE, exact::Floats};
 
 /// Refuses a scheme in which rows cannot be written until the caller has given a scale.
 pub(crate) fn check_needs_no_scale(scheme: Scheme) -> Result<()> {
@@ -28,7 +28,8 @@ impl Quantized {
         device.allocate(&Spec::quantized(scheme, shape)?)?.into_quantized()
     }
 
-    /// Zeros, in which each scale that spans rows is the one that quantizing gives to this amax.
+    /// Zeros, in which each scale that spans rows reaches this amax. It is the one that quantizing
+    /// gives, or if scales are powers of two, the smallest that clips nothing.
     ///
     /// # Errors
     /// [`Error::Scales`] if the scheme has no such scale, or the amax is not finite and positive.
@@ -42,9 +43,14 @@ impl Quantized {
             return Err(Error::Scales(format!("an amax must be finite and positive, not {amax}")));
         }
         let (shape, amax) = (shape.into(), amax.to_bits());
+        // The other rules choose a power of two that may clip the amax.
+        let reaching = match scheme.rule() {
+            Some(_) => scheme.with_rule(ScaleRule::RatioCeil)?,
+            None => scheme,
+        };
         let (scale, scale_shape) = match scheme.global() {
             Some(_) => (global_scale(amax, scheme, Floats::Ieee), Vec::new()),
-            None => (scale_code(amax, ONE, scheme, Floats::Ieee), scheme.scale_shape(&shape)),
+            None => (scale_code(amax, ONE, reaching, Floats::Ieee), scheme.scale_shape(&shape)),
         };
         let scales = device.tensor(&[f32::from_bits(scale)], [])?.broadcast(&scale_shape)?;
         Self::zeros_with_scales(scheme, shape, &scales)

@@ -2,7 +2,7 @@
 
 use super::{Positions, ScatterRowsOp};
 use crate::error::{Error, Result, shape_error};
-use crate::ops::attention::{check_lengths, paged_capacity};
+use crate::ops::attention::{capacity, check_lengths};
 use crate::tensor::{Operand, Spec, check_rows_writable, check_signed};
 use lowbit_formats::Overflow;
 
@@ -98,13 +98,7 @@ pub(super) fn check(op: &ScatterRowsOp, inputs: &[Spec]) -> Result<()> {
             if has_counts {
                 check_lengths("the counts", &inputs[2], batch)?;
             }
-            let capacity = match has_pages {
-                true => paged_capacity(&inputs[count - 1], batch, page_size)?,
-                false => page_size,
-            };
-            u32::try_from(capacity).map(drop).map_err(|_| {
-                shape_error!("a sequence has room for {capacity} tokens, but lengths are u32")
-            })
+            capacity(has_pages.then(|| &inputs[count - 1]), batch, page_size).map(drop)
         }
         _ => misfit("they must be [B, H, t, D] and [B, H, T, D]"),
     }

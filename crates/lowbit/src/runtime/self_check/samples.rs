@@ -75,7 +75,7 @@ pub(crate) fn output(
 ) -> Result<Tensor> {
     let first = usize::from(placed);
     let layout = Layout::pitched([first + rows, cols], pitch)?;
-    device.scratch(&Spec::with_layout(dtype, layout))?.slice(0, first..first + rows)
+    device.uncleared(&Spec::with_layout(dtype, layout))?.slice(0, first..first + rows)
 }
 
 /// Views that are dense, transposed, misaligned, one row and one axis.
