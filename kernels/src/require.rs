@@ -34,14 +34,16 @@ pub fn require_items(
     );
 }
 
-/// Refuses a kernel whose cubes do not have the `units` that `function` was told of.
+/// Refuses a kernel whose cubes do not have the `units` that `function` was set up for.
 #[cube]
 pub fn require_cube_of(#[comptime] units: usize, #[comptime] function: &'static str) {
     intrinsic!(|scope| {
         let entry = scope.state().entry_func;
         let real = entry.get_entrypoint_abi(scope.ctx()).map(|abi| abi.cube_dim.num_elems());
         if let Some(real) = real.filter(|&real| real as usize != units) {
-            let rule = format!("`{function}` was told of {units} units, but the cube has {real}");
+            let rule = format!(
+                "`{function}` needs a grid of {units} units a cube, but the cube has {real}"
+            );
             require::expand(scope, false, rule);
         }
     })

@@ -38,6 +38,36 @@ impl Storage {
     }
 }
 
+/// No chip gives a unit more registers than this.
+const MOST_WORDS: usize = 256;
+
+/// Refuses a tile that cannot fit, which would otherwise take minutes to compile first. `words` is
+/// each unit's share of its codes.
+#[cube]
+fn require_room(
+    #[comptime] shape: TileShape,
+    #[comptime] kind: ViewType,
+    #[comptime] words: usize,
+) {
+    let target = comptime![shape.tiling.target()];
+    let (bytes, room) = comptime![(shape.shared_bytes(kind), target.shared_bytes())];
+    // A WebGPU adapter may have more than its target promises, and refuses what it lacks at once.
+    require(
+        comptime![bytes <= room || !target.is_native()],
+        comptime![format!(
+            "a tile of {} by {} takes {bytes} bytes of shared memory, and the chip has {room}",
+            shape.rows, shape.cols
+        )],
+    );
+    require(
+        words <= MOST_WORDS,
+        comptime![format!(
+            "a tile of {} by {} takes {words} registers of each unit, and {MOST_WORDS} is the most",
+            shape.rows, shape.cols
+        )],
+    );
+}
+
 #[cube]
 impl Loader {
     /// A loader of tiles of this shape, which holds zeros.
@@ -58,8 +88,10 @@ impl Loader {
         check_units(shape.tiling);
         let shares = comptime![Shares::new(shape, kind)];
         let runs = shares.rows() * shares.runs();
+        let words = comptime![runs * words_for(RUN, kind.format)];
+        require_room(shape, kind, words);
         Loader {
-            codes: Array::<u32>::new(comptime![runs * words_for(RUN, kind.format)]),
+            codes: Array::<u32>::new(words),
             scale_words: Array::<u32>::new(runs),
             scale_shifts: Array::<u32>::new(runs),
             shares,

@@ -196,7 +196,9 @@ impl Staged {
         let (found, needed) = (shape.height(), shape.tiling.rows());
         require(
             found == needed,
-            comptime![format!("a left operand has its tiling's {needed} rows, not {found}")],
+            comptime![format!(
+                "a left operand, or a tile that goes to registers, has its tiling's {needed} rows, not {found}"
+            )],
         );
     }
 

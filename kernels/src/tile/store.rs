@@ -54,7 +54,7 @@ impl AnyViewMut {
         require(
             cols % len == 0,
             comptime![format!(
-                "this view takes tiles whose width is a multiple of {len}, not {cols}"
+                "this view takes tiles whose width is a multiple of {len}, not {cols}: that is a quantized view's block, and a plain view takes any width with `Writing::BY_VALUE`"
             )],
         );
         let start = row_slot(tiling) * (cols + 1);

@@ -53,7 +53,8 @@ impl AnyView {
 
     /// Run number `index`, counting through all the rows, when each is cut into runs of `len`.
     pub fn run_of(&self, index: usize, #[comptime] len: usize) -> Run {
-        let across = usize::max((self.cols + (len - 1)) / len, 1usize);
+        let step = comptime![len.max(1)];
+        let across = usize::max((self.cols + (step - 1)) / step, 1usize);
         Run::new(index / across, index % across, len)
     }
 

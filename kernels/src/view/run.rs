@@ -1,5 +1,6 @@
 //! A place in a view.
 
+use crate::require;
 use cubecl::prelude::*;
 
 /// Adjacent values of one row. A run starts at a multiple of its length, which is what lets a
@@ -18,7 +19,9 @@ pub struct Run {
 impl Run {
     /// Run number `number` of a row that is cut into runs of `len` values.
     pub fn new(row: usize, number: usize, #[comptime] len: usize) -> Run {
-        Run { row, col: number * len, len }
+        require(len > 0, comptime!["a run has at least one value".to_owned()]);
+        // The rest of a refused kernel is still expanded, and divides by the length.
+        Run { row, col: number * len, len: comptime![len.max(1)] }
     }
 
     /// The same columns of another row.

@@ -3,7 +3,7 @@
 use crate::examples::swiglu::swiglu;
 use lowbit::cubecl::{self, prelude::*};
 use lowbit::kernel::team::{self, Fold};
-use lowbit::kernel::{Input, RUN, Range, Words, decode, encode};
+use lowbit::kernel::{Fusion, Input, RUN, Range, Words, decode, encode};
 use lowbit::{Block, DType, Device, E4M3, E4M3Fnuz, Error, Format, Result, Scheme, SchemeError};
 use lowbit::{Global, Scale, ScaleRule, Target, Tensor};
 
@@ -272,4 +272,11 @@ fn every_scheme_is_read_back_from_its_text() {
     ] {
         assert!(text.parse::<Scheme>().unwrap_err().to_string().contains(cause), "{text}");
     }
+}
+
+#[test]
+fn a_fusion_that_no_kernel_wrote_is_refused() -> Result<()> {
+    let x = wgpu().zeros(DType::F32, [4, 32])?;
+    assert_breaks(Fusion::<E4M3>::new(&x, Scheme::MXFP8)?.finish(), "its `output`");
+    Ok(())
 }

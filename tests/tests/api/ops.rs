@@ -5,7 +5,7 @@ use cubecl_runtime::memory_management::MemoryScope;
 use lowbit::cubecl::{self, prelude::*};
 use lowbit::kernel::{Launcher, View, ViewMut};
 use lowbit::{Cast, CastOp, DType, Device, Error, Io, Layout, Matmul, MatmulOp, Op, Quantize};
-use lowbit::{Result, Scheme, Spec, Target, Tensor};
+use lowbit::{E4M3, Result, Scheme, Spec, Target, Tensor};
 
 #[cube(launch_unchecked, create_dummy_kernel)]
 fn times(x: &View<f32>, y: &mut ViewMut<f32>, factor: f32) {
@@ -232,4 +232,57 @@ fn a_prepared_run_allocates_nothing_on_the_device() {
         assert!(sums.iter().all(|sum| (sum - 600.0).abs() < 1e-3), "{sums:?}");
         assert!(largest_allocation(&mut || x.matmul(&w).map(drop)) > 0);
     });
+}
+
+#[cube(launch, create_dummy_kernel)]
+fn copy(x: &View<f32>, y: &mut ViewMut<E4M3>) {
+    let run = y.run(ABSOLUTE_POS);
+    y.write(&run, &x.read(&run));
+}
+
+/// Copies one row of f32 into E4M3, plain or in a scheme.
+struct Narrow(Option<Scheme>);
+
+impl Op for Narrow {
+    type Plan = ();
+
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        let shape = inputs[0].shape();
+        Ok(vec![self.0.map_or(Spec::new(DType::E4M3, shape), |it| Spec::quantized(it, shape))?])
+    }
+
+    fn plan(&self, _: &[Spec], _: &[Spec], _: &Device) -> Result<()> {
+        Ok(())
+    }
+
+    fn launch(&self, _: &mut (), gpu: &Launcher, io: Io<Self>) -> Result<()> {
+        let (x, y) = (io.inputs[0], &mut io.outputs[0]);
+        lowbit::launch!(gpu.grid_of_runs(&*y)?, copy, gpu.view(x)?, gpu.view_mut(y)?)
+    }
+
+    fn host(&self, _: &mut (), io: Io<Self>) -> Result<()> {
+        let mut values = vec![0.0; io.inputs[0].layout().cols()];
+        io.inputs[0].reader()?.values(0, 0, &mut values)?;
+        io.outputs[0].writer()?.values(0, 0, &values)
+    }
+}
+
+#[test]
+fn a_host_body_overflows_as_a_kernel_does() -> Result<()> {
+    for device in [Device::host(), Device::parse("wgpu")?] {
+        let x = device.tensor(&[2.0f32, -2000.0], [1, 2])?;
+        let y = device.run(Narrow(None), &[(&x).into()])?.remove(0).into_tensor()?;
+        assert_eq!(y.cast(DType::F32)?.to_vec::<f32>()?, [2.0, -448.0], "{device}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_new_result_is_refused_if_nothing_would_choose_its_shared_scale() -> Result<()> {
+    let device = Device::parse("wgpu")?;
+    let x = device.tensor(&[0.0005f32; 32], [1, 32])?;
+    for scheme in [Scheme::FP8_TENSOR, Scheme::FP8_BLOCK, Scheme::NVFP4] {
+        refused(device.run(Narrow(Some(scheme)), &[(&x).into()]), "spans rows");
+    }
+    device.run(Narrow(Some(Scheme::FP8_ROW)), &[(&x).into()]).map(drop)
 }

@@ -75,8 +75,12 @@ fn mistaken(
         y.store(0usize, 0usize, &product);
     } else if which == 4 {
         y.store(0usize, 0usize, &x.tile(0usize, 0usize, tiling.shape(32usize, 16usize)).to_tile());
-    } else {
+    } else if which == 5 {
         y.store(0usize, 0usize, &Tile::zeros(16usize, tiling));
+    } else if which == 6 {
+        let _ = x.read(&x.run_of(0usize, 0usize));
+    } else {
+        let _ = x.tile(0usize, 0usize, tiling.shape(16usize, 2048usize));
     }
 }
 
@@ -89,6 +93,8 @@ fn a_kernel_that_breaks_a_rule_of_views_or_tiles_is_told_which() -> Result<()> {
         "not 16 by 16, 16 by 32",
         "16 rows, not 32",
         "but the cube has 8",
+        "at least one value",
+        "a tile of 16 by 2048 takes",
     ];
     for target in [Target::WGSL, Target::SM_89] {
         let device = Device::offline(target);

@@ -122,16 +122,17 @@ impl Output<'_> {
     /// [`Output::codes_mut`] and [`Output::scales_mut`].
     pub fn writer(&mut self) -> Result<RowWriter<'_>> {
         if let Some(scheme) = self.scheme() {
-            return Err(Error::Scales(format!("{scheme} is written as codes and scales")));
+            return Err(Error::Scales(format!("{scheme} has scales, so it takes `quantizer`")));
         }
         let (tensor, bytes) = self.host_memory()?;
+        let format = storage_format(tensor.dtype);
         Ok(RowWriter {
             bytes,
             dtype: tensor.dtype,
-            format: storage_format(tensor.dtype),
+            format,
             layout: tensor.layout,
             row_axes: tensor.layout.merged_row_axes(),
-            overflow: Overflow::NonFinite,
+            overflow: if format.is_narrow() { Overflow::Saturate } else { Overflow::NonFinite },
         })
     }
 
@@ -171,7 +172,8 @@ pub(crate) fn values_in_whole_bytes(dtype: DType) -> usize {
 }
 
 impl RowWriter<'_> {
-    /// Chooses what overflow gives. At first it is [`Overflow::NonFinite`]. FP6 and FP4 always saturate.
+    /// Chooses what overflow gives. By default FP8 saturates and wider types give infinity, as in a
+    /// kernel's view. FP6 and FP4 always saturate.
     pub fn overflow(self, overflow: Overflow) -> Self {
         Self { overflow, ..self }
     }

@@ -234,7 +234,7 @@ impl Gpu {
     pub(crate) fn running(&self) -> Result<&Client> {
         self.client().ok_or_else(|| Error::Unsupported {
             device: self.info.name.clone(),
-            action: "run kernels: it only plans them".into(),
+            action: "run kernels or read their results: it only plans them".into(),
         })
     }
 

@@ -8,12 +8,15 @@ use lowbit_formats::{Block, Element, Scheme};
 use lowbit_kernels::InputLaunch;
 use lowbit_kernels::quantize::BlockOutputArg;
 use std::marker::PhantomData;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 /// A quantized tensor of element `E`, for a kernel to write in one pass through a [`BlockOutput`](super::BlockOutput).
 pub struct Fusion<'a, E> {
     launcher: Launcher<'a>,
     tiling: Tiling,
     result: Quantized,
+    /// Until a kernel is given the result, it holds whatever its memory held before.
+    is_written: AtomicBool,
     element: PhantomData<E>,
 }
 
@@ -49,7 +52,7 @@ impl<'a, E: Element> Fusion<'a, E> {
         }
         scheme.check_width(E::DTYPE)?;
         let result = like.device().uninitialized(&outputs[0])?.into_quantized()?;
-        Ok(Self { launcher, tiling, result, element: PhantomData })
+        Ok(Self { launcher, tiling, result, is_written: false.into(), element: PhantomData })
     }
 
     /// The cubes that cover the tensor.
@@ -64,12 +67,21 @@ impl<'a, E: Element> Fusion<'a, E> {
 
     /// The [`BlockOutput`](super::BlockOutput).
     pub fn output(&self) -> Result<BlockOutputArg<E>> {
+        self.is_written.store(true, Ordering::Relaxed);
         let (codes, scales) = (self.result.codes(), self.result.scales());
         self.tiling.quantizer(self.launcher.gpu, codes, scales, None).map(BlockOutputArg::new)
     }
 
     /// The tensor, once the kernel has been launched.
+    ///
+    /// # Errors
+    /// [`Error::Rule`] if no kernel was given [`Fusion::output`].
     pub fn finish(self) -> Result<Quantized> {
+        if !self.is_written.into_inner() {
+            return Err(Error::Rule(
+                "a `Fusion` is finished only after a kernel has its `output`".into(),
+            ));
+        }
         Ok(self.result)
     }
 }

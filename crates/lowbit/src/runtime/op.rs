@@ -17,7 +17,7 @@ pub trait Op {
     type Plan;
 
     /// Whether a run writes every value and every scale of each output. Then [`Device::run`] need not
-    /// clear the results first.
+    /// clear the results first. A view never writes a scale that spans rows, as `fp8-block`'s do.
     const FILLS_OUTPUTS: bool = false;
 
     /// Validates the inputs, and gives the specs of the results. It depends on nothing else.

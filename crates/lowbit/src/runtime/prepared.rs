@@ -61,7 +61,8 @@ impl Device {
     /// Prepares an operation, allocates its results and runs it once.
     ///
     /// # Errors
-    /// Those of [`Device::prepare`], [`Device::allocate`] and [`Prepared::run`].
+    /// Those of [`Device::prepare`], [`Device::allocate`] and [`Prepared::run`]. Also [`Error::Scales`]
+    /// for a result with a scale that spans rows, unless [`Op::FILLS_OUTPUTS`] says that a run writes it.
     pub fn run<O: Op>(&self, op: O, inputs: &[Operand]) -> Result<Vec<Value>> {
         self.run_once(op, inputs, O::outputs, |spec| O::FILLS_OUTPUTS && !spec.has_padding())
     }
@@ -88,6 +89,14 @@ impl Device {
         operands.iter().try_for_each(|input| self.check_same(input.device()))?;
         let inputs: Vec<_> = operands.iter().map(|input| input.spec()).collect();
         let outputs = outputs(&op, &inputs)?;
+        let mut schemes = outputs.iter().filter_map(Spec::scheme);
+        if let Some(scheme) =
+            schemes.find(|it| it.shares_scales_between_rows() && !O::FILLS_OUTPUTS)
+        {
+            return Err(Error::Scales(format!(
+                "{scheme} has a scale that spans rows, which a view cannot choose: prepare the operation and run it into `Quantized::zeros_with_amax`, or write the scales and set `Op::FILLS_OUTPUTS`"
+            )));
+        }
         let mut prepared =
             Prepared::new(self, op, inputs, outputs, |op, inputs, outputs, device| {
                 op.plan_once(inputs, outputs, device, operands)

@@ -4,7 +4,7 @@ use crate::backend::Device;
 use crate::error::Result;
 use crate::tensor::{Layout, Quantized, Spec, Tensor, Types, Value};
 use lowbit_formats::random::random_bits;
-use lowbit_formats::{DType, Scheme};
+use lowbit_formats::{DType, Overflow, Scheme};
 
 /// Scales whose products and quotients have to be rounded, and some that leave f32's normal range.
 pub(crate) const AWKWARD_SCALES: &[f32] = &[0.375, 1.0, 13.0, 0.007, 3e-39, 2e36];
@@ -42,7 +42,7 @@ pub(crate) fn tensor(
 ) -> Result<Tensor> {
     let values: Vec<_> = (0..shape.iter().product()).map(value).collect();
     let mut flat = Device::host().zeros(dtype, [values.len()])?;
-    flat.output()?.writer()?.values(0, 0, &values)?;
+    flat.output()?.writer()?.overflow(Overflow::NonFinite).values(0, 0, &values)?;
     flat.with_layout(Layout::dense(shape)?)
 }
 
